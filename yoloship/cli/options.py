@@ -1,0 +1,24 @@
+"""Arguments that several commands share, and their JSON output."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+MODEL_HELP = "A checkpoint, .pt, .pth, .weights, .onnx or .engine file."
+
+Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
+Size = Annotated[str | None, Option(help="Canvas: 640 or WIDTHxHEIGHT. Default: the model's.")]
+Cfg = Annotated[Path | None, Option(help="The network's .cfg or .yaml, if not beside its weights.")]
+Names = Annotated[Path | None, Option(help="Class names, one a line.")]
+Anchors = Annotated[Path | None, Option(help="Anchors: comma-separated width,height pairs.")]
+Manifest = Annotated[Path | None, Option(help="For a plan built by trtexec: its ONNX file.")]
+Images = Annotated[Path | None, Option(help="The images' folder, if apart from the labels.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
+
+
+def print_json(value: object) -> None:
+    """One line of ASCII, so that it reads the same under any locale."""
+    print(json.dumps(value, allow_nan=False), flush=True)

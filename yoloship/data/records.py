@@ -1,0 +1,28 @@
+"""The one record type that every dataset format is read into."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Sample:
+    """One labelled image. It holds no pixels."""
+
+    path: Path
+    width: int  # of the upright image
+    height: int
+    xyxy: NDArray[np.float64]  # (N, 4) pixels of the upright image
+    class_id: NDArray[np.int32]  # (N,) index into the dataset's names
+    crowd: NDArray[np.bool_]  # (N,) regions that are neither trained on nor scored
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """The labelled images of one part of a dataset, such as `train` or `val`."""
+
+    name: str
+    names: tuple[str, ...]  # the classes, the same in every split of a dataset
+    samples: list[Sample]

@@ -1,0 +1,58 @@
+"""Atomic writes, text reads and content hashes."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from yoloship.errors import YoloshipError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a temporary sibling of `path`, which replaces it only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Same folder, so that the rename is atomic; same suffix, since readers dispatch on it.
+    temporary = path.with_name(f".{uuid.uuid4().hex[:12]}.partial{path.suffix}")
+    try:
+        yield temporary
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        if error.filename in (None, str(temporary)):
+            error.filename, error.filename2 = str(path), None
+        raise
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with staged(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def read_text(path: Path, error_type: type[YoloshipError], max_bytes: int) -> str:
+    """Read UTF-8 text with or without a BOM; any line ends become `\\n`."""
+    try:
+        if (size := path.stat().st_size) > max_bytes:
+            raise error_type(f"{path}: {size:,} bytes is over the limit of {max_bytes:,}.")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise error_type(
+            f"{path}: not UTF-8 text (byte {error.start}). Save it as UTF-8."
+        ) from error
+    except OSError as error:
+        raise error_type(f"{path}: {error.strerror}.") from error
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""The graph, the built-in architectures, their PyTorch module, checkpoints and importers."""

@@ -1,0 +1,1 @@
+"""What an edge device installs: images in, boxes out. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Adapters that run an artefact's network."""

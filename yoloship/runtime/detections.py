@@ -1,0 +1,78 @@
+"""The result for one image, and the settings that select it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yoloship.errors import YoloshipError
+from yoloship.runtime.manifest import Manifest
+
+MAX_CANDIDATES = 30_000
+MAX_DETECTIONS = 300
+DETECTIONS_LIMIT = 100_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Which boxes to keep. The defaults are the *detect* preset."""
+
+    conf: float = 0.25  # keep scores > conf
+    iou: float = 0.45  # suppress, within a class, when IoU > iou
+    multi_label: bool = False  # every class over conf, instead of each box's best
+    max_candidates: int = MAX_CANDIDATES  # the best-scoring boxes that enter NMS
+    max_detections: int = MAX_DETECTIONS
+
+    def __post_init__(self) -> None:
+        for name, value in (("conf", self.conf), ("iou", self.iou)):
+            if not 0 <= value <= 1:
+                raise YoloshipError(f"{name} must be between 0 and 1, not {value}.")
+        if not 0 < self.max_candidates < 2**31:
+            raise YoloshipError(f"max_candidates must be positive, not {self.max_candidates}.")
+        if not 0 < self.max_detections <= DETECTIONS_LIMIT:
+            raise YoloshipError(
+                f"max_detections must be 1 to {DETECTIONS_LIMIT:,}, not {self.max_detections}."
+            )
+
+    @classmethod
+    def for_evaluation(cls, manifest: Manifest) -> "Settings":
+        """The *eval* preset: what published AP figures use."""
+        return cls(conf=0.001, iou=manifest.eval_iou, multi_label=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """Objects found in one image, best score first. Index it with a mask or a slice."""
+
+    xyxy: NDArray[np.float32]  # (N, 4) pixels of the upright source image, clipped to it
+    score: NDArray[np.float32]  # (N,) in [0, 1]
+    class_id: NDArray[np.int32]  # (N,) index into `names`
+    names: tuple[str, ...]  # all the model's classes
+    width: int  # of the source image
+    height: int
+    capped: bool = False  # a cap left lower-scoring candidates unexamined
+
+    def __len__(self) -> int:
+        return len(self.score)
+
+    def __getitem__(self, index: Any) -> "Detections":
+        rows = np.atleast_1d(np.arange(len(self))[index])
+        return replace(
+            self, xyxy=self.xyxy[rows], score=self.score[rows], class_id=self.class_id[rows]
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, as `yoloship detect --json` prints it."""
+        rows = zip(self.xyxy.tolist(), self.score.tolist(), self.class_id.tolist(), strict=True)
+        detections = [
+            {
+                "xyxy": [round(edge, 2) for edge in box],
+                "score": round(score, 5),
+                "class_id": class_id,
+                "name": self.names[class_id],
+            }
+            for box, score, class_id in rows
+        ]
+        size = {"width": self.width, "height": self.height}
+        return {**size, "detections": detections, "capped": self.capped}

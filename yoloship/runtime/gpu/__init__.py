@@ -1,0 +1,1 @@
+"""The CUDA pipeline: letterbox, decode and NMS kernels around a network."""

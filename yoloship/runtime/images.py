@@ -1,0 +1,116 @@
+"""The one image decoder: every entry point gets upright, 8-bit BGR pixels from here."""
+
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from yoloship.errors import ImageError
+from yoloship.files import PathLike
+
+MAX_PIXELS = 150_000_000
+IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
+# Named, because some other Pillow plugins hand the file to an external program.
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
+
+Pixels = NDArray[np.uint8]  # (height, width, 3), BGR
+HostImage = PathLike | bytes | Image.Image | NDArray[np.uint8]
+
+# Pillow warns below MAX_PIXELS, which is enforced here.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
+
+
+def load_image(source: HostImage) -> Pixels:
+    """Return the BGR pixels of a path, encoded bytes, a PIL image, or a BGR, BGRA or grey array."""
+    if isinstance(source, np.ndarray):
+        return _array_pixels(source)
+    if isinstance(source, Image.Image):
+        with _explained("PIL image"):
+            return _upright_pixels(source)
+    if not isinstance(source, str | os.PathLike | bytes):
+        raise ImageError(
+            f"Cannot read a {type(source).__name__} as an image. Give a path, encoded bytes, "
+            "a PIL image, or a uint8 BGR array on the host or the GPU."
+        )
+    with _opened(source) as image:
+        return _upright_pixels(image)
+
+
+def image_size(path: Path) -> tuple[int, int]:
+    """Width and height of the upright image, from its header alone."""
+    with _opened(path) as image:
+        # The base method reads the EXIF block already parsed; PNG's own would decode the pixels.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        width, height = image.size
+        # Pillow's TIFF reader reports the upright size already.
+        sideways = orientation in _SIDEWAYS_ORIENTATIONS and image.format != "TIFF"
+    return (height, width) if sideways else (width, height)
+
+
+def find_images(folder: Path) -> Iterator[Path]:
+    """Yield the images below a folder in name order, passing over hidden files and folders."""
+    for parent, folders, files in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(files):
+            if not name.startswith(".") and name[name.rfind(".") :].lower() in IMAGE_SUFFIXES:
+                yield Path(parent, name)
+
+
+def check_image_shape(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Refuse arrays, on the host or the GPU, whose meaning would be a guess."""
+    if dtype != np.uint8:
+        raise ImageError(f"An image array must be uint8 (0 to 255), not {dtype}.")
+    if not (len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))) or 0 in shape:
+        raise ImageError(
+            f"An image array must be (height, width, 3) in BGR order, BGRA or grey, not {shape}. "
+            "For a batch, pass a list."
+        )
+
+
+def _array_pixels(array: NDArray[np.uint8]) -> Pixels:
+    check_image_shape(array.shape, array.dtype)
+    array = np.atleast_3d(array)
+    return np.ascontiguousarray(array.repeat(3, 2) if array.shape[2] == 1 else array[..., :3])
+
+
+@contextmanager
+def _opened(source: PathLike | bytes) -> Iterator[Image.Image]:
+    file = io.BytesIO(source) if isinstance(source, bytes) else Path(source)
+    name = "Image bytes" if isinstance(source, bytes) else source
+    with _explained(name), Image.open(file, formats=_FORMATS) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        yield image
+
+
+@contextmanager
+def _explained(name: object) -> Iterator[None]:
+    try:
+        yield
+    except UnidentifiedImageError as error:
+        raise ImageError(f"{name}: not an image in one of {', '.join(_FORMATS)}.") from error
+    except Image.DecompressionBombError as error:
+        raise ImageError(f"{name}: over the limit of {MAX_PIXELS:,} pixels.") from error
+    except (OSError, SyntaxError, ValueError) as error:  # Pillow raises each for damaged files
+        raise ImageError(f"{name}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _upright_pixels(image: Image.Image) -> Pixels:
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255 instead of scaling
+        return _array_pixels((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise ValueError("32-bit pixels have no known range; convert the image to 8 or 16 bits")
+    if image.mode != "RGB":
+        image = image.convert("RGBA" if image.mode == "P" else image.mode).convert("RGB")
+    pixels = np.frombuffer(image.tobytes("raw", "BGR"), np.uint8)
+    return pixels.reshape(image.height, image.width, 3)

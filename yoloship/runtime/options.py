@@ -1,0 +1,18 @@
+"""What a user may say about a model file that the file does not say itself."""
+
+from dataclasses import dataclass
+
+from yoloship.files import PathLike
+from yoloship.runtime.manifest import Size
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    size: Size | None = None  # canvas: 640 or "WIDTHxHEIGHT"
+    cfg: PathLike | None = None  # a Darknet .cfg, or the .yaml of a bare state dict
+    names: PathLike | None = None  # text file, one class name a line
+    anchors: PathLike | None = None  # text file, comma-separated width,height pairs
+    manifest: PathLike | None = None  # for a plan built by another tool: its source ONNX file
+
+
+NO_OPTIONS = ModelOptions()
