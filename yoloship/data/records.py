@@ -17,6 +17,10 @@ class Sample:
     xyxy: NDArray[np.float64]  # (N, 4) pixels of the upright image
     class_id: NDArray[np.int32]  # (N,) index into the dataset's names
     crowd: NDArray[np.bool_]  # (N,) regions that are neither trained on nor scored
+    difficult: NDArray[np.bool_] | None = None  # (N,) VOC: trained on, but neither hit nor miss
+    area: NDArray[np.float64] | None = None  # (N,) COCO: the mask's, which its size ranges use
+    # COCO: the labels before any repair. They are the ones scored, as pycocotools would.
+    published: "Sample | None" = None
 
 
 @dataclass(frozen=True, eq=False)
