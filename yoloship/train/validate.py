@@ -1,0 +1,39 @@
+"""Score a model through the runtime, so that training logs the AP that `yoloship eval` gives."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+
+from yoloship.data.metrics import Evaluator, Metrics
+from yoloship.data.records import Split
+from yoloship.model.backend import TorchNetwork
+from yoloship.model.fuse import fuse
+from yoloship.model.graph import Model
+from yoloship.runtime.detections import Detections, Settings
+from yoloship.runtime.images import load_image
+from yoloship.runtime.pipeline import HostPipeline
+
+BATCH = 8
+EXAMPLES = 9
+
+
+class Validation(NamedTuple):
+    metrics: Metrics
+    examples: dict[int, Detections]  # by index into the split, spread evenly over it
+
+
+def validate(model: Model, split: Split, device: torch.device) -> Validation:
+    pipeline = HostPipeline(TorchNetwork(fuse(model), device))
+    settings, evaluator = Settings.for_evaluation(model.manifest), Evaluator(split)
+    shown = {number * len(split.samples) // EXAMPLES for number in range(EXAMPLES)}
+    examples = {}
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for start in range(0, len(split.samples), BATCH):
+            paths = [sample.path for sample in split.samples[start : start + BATCH]]
+            images = list(pool.map(load_image, paths))
+            for index, found in enumerate(pipeline.detect(images, settings), start):
+                evaluator.add(index, found)
+                if index in shown:
+                    examples[index] = found
+    return Validation(evaluator.result(), examples)
