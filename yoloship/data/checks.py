@@ -26,6 +26,7 @@ _END_MARKERS = (b"\xff\xd9", b"\x60\x82")  # JPEG's EOI; the checksum of PNG's I
 _PLACE, _CLASS, _BOX, _AREA, _CROWD, _DIFFICULT, _COLUMNS = 0, 1, slice(2, 6), 6, 7, 8, 9
 
 Table = NDArray[np.float64]  # (boxes, _COLUMNS): every `Row` of a split
+_Finding = tuple[Kind, NDArray[np.bool_], str]  # the rows with a fault, and its cause
 
 
 def read_split(source: Source, name: str, origin: Path) -> tuple[Split, list[Fault]]:
@@ -59,8 +60,8 @@ def read_split(source: Source, name: str, origin: Path) -> tuple[Split, list[Fau
         )
         for index, original in zip(changed, originals, strict=True):
             samples[index] = replace(samples[index], published=original)
-    if cause := _fault_of_whole(faults, len(images), repaired[kept], len(table)):
-        faults.append(Fault(Kind.WRONG_LABEL, origin, None, f"split '{name}' {cause}"))
+    if problem := _fault_of_whole(faults, len(images), repaired[kept], len(table)):
+        faults.append(Fault(Kind.WRONG_LABEL, origin, None, f"split '{name}' {problem}"))
     return Split(name, source.names, samples), faults
 
 
@@ -104,8 +105,8 @@ def _size_if_whole(image: Path) -> tuple[int, int]:
 
 
 def _size_conflict(entry: Entry, size: tuple[int, int]) -> str:
-    cause = "labelled at {}x{}".format(*entry.size or ())
-    cause += f", but {entry.image.name} is {size[0]}x{size[1]}"
+    assert entry.size
+    cause = "labelled at {}x{}, but {} is {}x{}".format(*entry.size, entry.image.name, *size)
     if entry.size == size[::-1]:
         cause += " upright; the labelling tool may have ignored its EXIF rotation"
     return cause
@@ -113,10 +114,10 @@ def _size_conflict(entry: Entry, size: tuple[int, int]) -> str:
 
 def _repair(
     table: Table, owner: NDArray[np.intp], limits: NDArray[np.float64], class_count: int
-) -> tuple[Table, NDArray[np.bool_], list[tuple[Kind, NDArray[np.bool_], str]]]:
+) -> tuple[Table, NDArray[np.bool_], list[_Finding]]:
     """The table with ordered, clipped boxes; the rows to keep; and the rows of each fault."""
     boxes, classes = table[:, _BOX], table[:, _CLASS]
-    no_number = ~np.isfinite(boxes).all(1)
+    no_number = np.isfinite(boxes).sum(1) < 4
     no_class = ~((classes >= 0) & (classes < class_count) & (classes == np.floor(classes)))
     valid = ~no_number & ~no_class
     boxes = np.where(valid[:, None], boxes, 0)
@@ -131,7 +132,7 @@ def _repair(
     overhanging = kept & (np.abs(ordered - clipped) > ROUNDING * limits).any(1)
     repaired = table.copy()
     repaired[:, _BOX] = clipped
-    findings = [
+    findings: list[_Finding] = [
         (Kind.WRONG_LABEL, no_number, "{box} needs four finite numbers"),
         (Kind.WRONG_LABEL, no_class, f"class {{class_id}} is not one of 0 to {class_count - 1}"),
         (Kind.EMPTY_BOX, empty, "{box} has no area"),

@@ -1,24 +1,120 @@
 """Recognise a dataset's format and open it."""
 
+import os
+import re
 from pathlib import Path
 
 from yoloship.data.dataset import Dataset
-from yoloship.data.formats.voc import open_voc
+from yoloship.data.formats import coco, lines, voc, yolo
+from yoloship.data.formats.layout import children, dataset_root, files_by_split, split_in
+from yoloship.data.formats.source import Source
 from yoloship.errors import DataError
 from yoloship.files import PathLike
-from yoloship.runtime.images import find_images
+from yoloship.runtime.images import IMAGE_SUFFIXES, find_images
+
+_SPLIT_LIST = r"(.*[_-])?(train|val|valid|validation|test|trainval)\d*\.txt"
+_YAML_SUFFIXES = (".yaml", ".yml")
+_EXPECTED = (
+    "Give a data.yaml, a Darknet .data, a COCO .json, a .txt that lists images, "
+    "or a folder with one of those, with VOC XML or with YOLO text labels."
+)
 
 
 def open_dataset(path: PathLike, images: PathLike | None = None, *, seed: int = 0) -> Dataset:
-    source = open_voc(Path(path).absolute(), Path(images).absolute() if images else None)
-    if not source:
-        raise DataError(f"{path}: not a dataset.")
-    return Dataset(Path(path), source, seed)
+    """Open labelled images in any format. Labels are read and checked when a split is asked for.
+
+    `images` is the images' folder, where it lies apart from the labels. `seed` chooses the
+    held-out part of data that has no validation split.
+    """
+    data = _existing(path)
+    if source := _recognise(data, _image_folder(images)):
+        return Dataset(data, source, seed)
+    raise DataError(f"{data}: found no labels. {_EXPECTED}")
 
 
 def image_paths(path: PathLike, images: PathLike | None = None) -> list[Path]:
-    return [Path(path)] if Path(path).is_file() else list(find_images(Path(images or path)))
+    """The pictures of a dataset (`val` if it has one), of a plain folder, or a single one."""
+    data, folder = _existing(path), _image_folder(images)
+    if data.is_file() and data.suffix.lower() in IMAGE_SUFFIXES:
+        return [data]
+    found: list[Path] = []
+    if source := _recognise(data, folder):
+        # Only pictures are wanted, so faults in the labels do not matter.
+        for split in sorted(source.readers, key=lambda name: name != "val"):
+            if found := list(dict.fromkeys(entry.image for entry in source.readers[split]([]))):
+                break
+    if not found and (folder or data.is_dir()):
+        found = list(find_images(folder or data))
+    if not found:
+        raise DataError(f"{data}: found no images. If they lie apart, give --images.")
+    return found
 
 
 def looks_like_dataset(path: PathLike) -> bool:
-    return Path(path).is_dir()
+    """True for what `open_dataset` is meant for, False for a model's file. Reads no labels."""
+    data = Path(path).expanduser()
+    if data.suffix.lower() in _YAML_SUFFIXES and data.is_file():
+        return yolo.is_data_yaml(data)
+    return data.is_dir() or data.suffix.lower() in (".data", ".json", ".txt")
+
+
+def _existing(path: PathLike) -> Path:
+    # Not resolved: labels lie beside a link to the images, not beside its target.
+    absolute = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
+    if not absolute.exists():
+        raise DataError(f"{path}: no such file or folder.")
+    return absolute
+
+
+def _image_folder(images: PathLike | None) -> Path | None:
+    folder = None if images is None else _existing(images)
+    if folder and not folder.is_dir():
+        raise DataError(f"{images}: --images must be a folder.")
+    return folder
+
+
+def _recognise(data: Path, images: Path | None) -> Source | None:
+    if data.is_dir():
+        return _recognise_folder(data, images)
+    suffix = data.suffix.lower()
+    if suffix in _YAML_SUFFIXES:
+        return yolo.open_yaml(data, images)
+    if suffix == ".data":
+        return yolo.open_darknet(data, images)
+    if suffix == ".json":
+        return coco.open_coco([data], dataset_root(data.parent), images)
+    if suffix == ".txt" and lines.names_images(data):
+        return _open_lists([data, *_companions(data)], images)
+    return None
+
+
+def _recognise_folder(folder: Path, images: Path | None) -> Source | None:
+    """A file that describes the dataset comes before a guess from the files present."""
+    yamls = list(filter(yolo.is_data_yaml, children(folder, r".*\.ya?ml")))
+    usual = [file for file in yamls if file.stem.lower() == "data"]
+    if described := usual or yamls or children(folder, r".*\.data"):
+        if len(described) > 1:
+            choices = " or ".join(file.name for file in described)
+            raise DataError(f"{folder}: holds several datasets. Name one: {choices}.")
+        return _recognise(described[0], images)
+    if files := coco.find_coco_files(folder):
+        return coco.open_coco(files, dataset_root(folder), images)
+    lists = list(filter(lines.names_images, children(folder, _SPLIT_LIST)))
+    if any(map(lines.holds_boxes, lists)):
+        return _open_lists(lists, images)
+    if source := voc.open_voc(folder, images):
+        return source
+    return _open_lists(lists, images) if lists else yolo.open_folders(folder, images)
+
+
+def _companions(file: Path) -> list[Path]:
+    """`2007_val.txt` and `2007_test.txt` for `2007_train.txt`."""
+    if split_in(file.stem) != "train":
+        return []
+    before, _, after = map(re.escape, file.name.lower().rpartition("train"))
+    return children(file.parent, f"{before}(val|valid|test){after}")
+
+
+def _open_lists(files: list[Path], images: Path | None) -> Source:
+    open_them = lines.open_lines if any(map(lines.holds_boxes, files)) else yolo.open_lists
+    return open_them(files_by_split(files), files[0].parent, images)

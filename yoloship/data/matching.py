@@ -57,7 +57,7 @@ def confusion_matrix(images: Scored, class_count: int, conf: float) -> NDArray[n
         np.add.at(counts, (true_class[matches[counted]], found.class_id[counted]), 1)
         missed = ~ignored_truths(sample)
         missed[matches[matches >= 0]] = False
-        np.add.at(counts, (sample.class_id[missed], class_count), 1)
+        np.add.at(counts[:, class_count], sample.class_id[missed], 1)
     return counts
 
 

@@ -1,21 +1,20 @@
-"""Find a dataset's files after it was moved, unzipped elsewhere or written on another system."""
+"""Conventions that the formats share: names of splits and folders, class lists, text lines."""
 
+import logging
 import os
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterator
-from functools import cached_property, lru_cache
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 
-from yoloship.data.faults import Fault, Kind
-from yoloship.data.formats.source import MAX_SETTINGS_BYTES
+from yoloship.data.formats.source import MAX_CLASSES, MAX_LIST_BYTES, MAX_SETTINGS_BYTES
 from yoloship.errors import DataError
 from yoloship.files import read_text
-from yoloship.runtime.images import IMAGE_SUFFIXES
 
 WHOLE = "all"  # the name of a split that the data does not name
 IMAGE_FOLDERS = ("images", "jpegimages")
 LABEL_FOLDERS = ("annotations", "labels")
+NAMES_FILE = r".*\.names|(.*_)?classes\.txt|_?darknet\.labels|labels\.txt"
 _SPLIT_OF_WORD = {
     "train": "train",
     "training": "train",
@@ -26,6 +25,8 @@ _SPLIT_OF_WORD = {
     "test": "test",
     "testing": "test",
 }
+
+logger = logging.getLogger(__name__)
 
 
 def canonical_split(name: str) -> str:
@@ -43,6 +44,17 @@ def split_in(text: str) -> str | None:
 def split_of_file(file: Path, root: Path) -> str:
     """The split that the folders between `root` and a file name."""
     return split_in(os.path.dirname(file)[len(str(root)) :]) or WHOLE  # noqa: PTH120
+
+
+def files_by_split(files: list[Path]) -> dict[str, Path]:
+    """Files that each cover a split, which their name or else their folder's gives."""
+    by_split: dict[str, Path] = {}
+    for file in files:
+        folder = dataset_root(file.parent).name.lower().rstrip("0123456789")
+        split = split_in(file.stem) or _SPLIT_OF_WORD.get(folder, WHOLE)
+        if (other := by_split.setdefault(split, file)) != file:
+            raise DataError(f"{other} and {file} are for the same split. Name one of them.")
+    return by_split
 
 
 def walk(root: Path) -> Iterator[tuple[str, list[str]]]:
@@ -71,7 +83,10 @@ def files_below(root: Path, suffixes: Collection[str]) -> list[Path]:
 def children(folder: Path, *patterns: str) -> list[Path]:
     """The entries of a folder whose lower-case name matches one of the regular expressions."""
     pattern = re.compile("|".join(patterns))
-    names = sorted(os.listdir(folder)) if folder.is_dir() else []  # noqa: PTH208
+    try:
+        names = sorted(os.listdir(folder))  # noqa: PTH208
+    except OSError:  # absent, a file, or a parent folder that is not the user's to list
+        return []
     return [folder / name for name in names if name[0] != "." and pattern.fullmatch(name.lower())]
 
 
@@ -95,100 +110,51 @@ def read_names(file: Path) -> tuple[str, ...]:
 
 
 def names_files(*folders: Path) -> list[Path]:
-    patterns = r".*\.names", r"(.*_)?classes\.txt", r"_?darknet\.labels", r"labels\.txt"
-    return [file for folder in folders for file in children(folder, *patterns)]
+    return [file for folder in folders for file in children(folder, NAMES_FILE)]
 
 
-def tails(written: str) -> list[str]:
-    """`a/b/c`, `b/c` and `c`, for a path written with either kind of slash."""
-    parts = [part for part in re.split(r"[\\/]", written) if part not in ("", ".", "..")]
-    return ["/".join(parts[start:]) for start in range(len(parts))]
+def numbered_classes(count: int, origin: Path) -> tuple[str, ...]:
+    if not 0 < count <= MAX_CLASSES:
+        raise DataError(f"{origin}: needs 1 to {MAX_CLASSES:,} classes, not {count:,}.")
+    logger.warning(f"{origin}: no class names found, so the {count} classes are numbered.")
+    return tuple(map(str, range(count)))
 
 
-def locate(written: str, *bases: Path) -> Path | None:
-    """A file or folder named in a settings file: as written, or else by its longest tail."""
-    as_written = os.path.expanduser(written.replace("\\", "/"))  # noqa: PTH111
-    for candidate in (as_written, *tails(written)):
-        for base in bases:
-            # Unlike Path.exists, this is False for a name that is too long.
-            if os.path.exists(base / candidate):  # noqa: PTH110
-                return Path(os.path.normpath(base / candidate))
-    return None
+def classes_in_use(class_ids: Iterable[float], origin: Path) -> tuple[str, ...]:
+    """Numbered classes up to the highest sane id. The others are reported with their lines."""
+    highest = max((each for each in class_ids if 0 <= each < MAX_CLASSES), default=0)
+    return numbered_classes(int(highest) + 1, origin)
 
 
-class Finder:
-    """Looks files up by name below a folder; the folders in a written path break ties."""
-
-    def __init__(self, root: Path, suffixes: Collection[str] = IMAGE_SUFFIXES) -> None:
-        self.root, self._suffixes = root, tuple(suffixes)
-
-    @cached_property
-    def _index(self) -> dict[str, list[tuple[Path, str, str]]]:
-        """Folder, its path below the root and file name, by `stem` and by `folder/stem`."""
-        index = defaultdict(list)
-        for folder, files in walk(self.root):
-            parent = Path(folder)
-            below = parent.relative_to(self.root).as_posix().lower()
-            prefix = parent.name.lower() + "/"
-            for name in files:
-                if (lower := name.lower()).endswith(self._suffixes):
-                    stem, file = lower.rpartition(".")[0], (parent, below, name)
-                    index[stem].append(file)
-                    index[prefix + stem].append(file)
-        return index
-
-    def matches(self, written: str, split: str | None = None) -> list[Path]:
-        """The files that fit best, whatever their suffix. More than one is an ambiguity."""
-        folders, _, name = written.replace("\\", "/").rpartition("/")
-        folders, lower = folders.lower(), name.lower()
-        stem = lower.rpartition(".")[0]
-        # Splits often number their files alike, so never borrow a file from another one.
-        split = split_in(folders) or split
-        others = {"train", "val", "test"} - {split} if split_in(folders) else set()
-        found = self._index.get(f"{folders.rpartition('/')[2]}/{stem}") or self._index.get(stem, [])
-        found = [file for file in found if split_in(file[1]) not in others]
-        if len(found) > 1:
-            words = set(folders.split("/"))
-            ranks = [
-                (
-                    len(words.intersection(below.split("/")) - {*IMAGE_FOLDERS, *LABEL_FOLDERS}),
-                    split_in(below) == split,
-                    parent.name.lower() in IMAGE_FOLDERS,  # not VOC's masks
-                    file_name == name,
-                )
-                for parent, below, file_name in found
-            ]
-            best = max(ranks)
-            found = [file for file, rank in zip(found, ranks, strict=True) if rank == best]
-        return [parent / file_name for parent, _, file_name in found]
+def class_names(names: tuple[str, ...] | None, count: str | None, file: Path) -> tuple[str, ...]:
+    """The classes of a settings file that may give their names, their count, or both."""
+    if count is not None and not (count.isdecimal() and len(count) < 10):
+        raise DataError(f"{file}: the class count '{count}' is not a whole number.")
+    if not names:
+        if count is None:
+            raise DataError(f"{file}: gives neither the class names nor their count.")
+        return numbered_classes(int(count), file)
+    if count is not None and int(count) != len(names):
+        raise DataError(f"{file}: states {count} classes, but there are {len(names)} names.")
+    return names
 
 
-class ImageFinder(Finder):
-    """Finds the images that a label or list file names: in `images` if given, else near it."""
+def line_of_match(file: Path, pattern: str, index: int) -> int | None:
+    """The line of a pattern's `index`-th match whose group 1 took part.
 
-    def __init__(self, root: Path, images: Path | None) -> None:
-        super().__init__(images or root)
-        self._only_below_root = images is not None
+    XML and JSON parsers keep no line numbers. This finds them again, so only faults pay for it.
+    """
+    lines = _match_lines(file, file.stat().st_mtime_ns, pattern)
+    return lines[index] if index < len(lines) else None
 
-    def find(
-        self,
-        written: str,
-        file: Path,
-        line: int | None,
-        faults: list[Fault],
-        split: str | None = None,
-    ) -> Path | None:
-        """The image that `file` names, or None and a fault."""
-        direct = written.replace("\\", "/")
-        if not self._only_below_root and os.path.isfile(path := file.parent / direct):  # noqa: PTH113
-            return path
-        return self.only(self.matches(written, split), written, file, line, faults)
 
-    def only(
-        self, found: list[Path], written: str, file: Path, line: int | None, faults: list[Fault]
-    ) -> Path | None:
-        if len(found) == 1:
-            return found[0]
-        cause = f"could be {found[0]} or {found[1]}" if found else f"is not below {self.root}"
-        faults.append(Fault(Kind.UNUSABLE_IMAGE, file, line, f"the image for '{written}' {cause}"))
-        return None
+@lru_cache(maxsize=1)
+def _match_lines(file: Path, _modified: int, pattern: str) -> list[int]:
+    text = read_text(file, DataError, MAX_LIST_BYTES)
+    line, counted, lines = 1, 0, []
+    for match in re.finditer(pattern, text):
+        line += text.count("\n", counted, match.start())
+        counted = match.start()
+        if match[1]:
+            lines.append(line)
+    return lines

@@ -1,5 +1,6 @@
 """What a format's reader hands over for checking."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,13 @@ class Entry:
     file: Path  # where the labels are
     rows: list[Row] = field(default_factory=list)
     size: tuple[int, int] | None = None  # the width and height that the labels state
+
+
+def stated_size(width: float | None, height: float | None) -> tuple[int, int] | None:
+    """Tools that do not know the size write 0 or nothing."""
+    if width and height and 0 < width < math.inf and 0 < height < math.inf:
+        return round(width), round(height)
+    return None
 
 
 # Yields a split's entries, and appends what it cannot read to the list.

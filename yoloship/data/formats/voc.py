@@ -5,23 +5,31 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
 from yoloship.data.faults import Fault, Kind, unreadable
+from yoloship.data.formats.finder import ImageFinder
 from yoloship.data.formats.layout import (
-    ImageFinder,
     canonical_split,
     children,
     dataset_root,
     files_below,
+    line_of_match,
     names_files,
     numbered_lines,
     read_names,
     split_of_file,
 )
-from yoloship.data.formats.source import MAX_LABEL_BYTES, MAX_LIST_BYTES, Entry, Row, Source
+from yoloship.data.formats.source import (
+    MAX_LABEL_BYTES,
+    MAX_LIST_BYTES,
+    Entry,
+    Row,
+    Source,
+    stated_size,
+)
 from yoloship.errors import DataError
 from yoloship.files import read_text
 from yoloship.runtime.images import IMAGE_SUFFIXES
@@ -82,9 +90,7 @@ def _parse(file: Path) -> _Annotation | None:
         return None
     annotation.filename = top.findtext("filename", "").strip()
     if (size := top.find("size")) is not None:
-        width, height = _number(size.findtext("width")), _number(size.findtext("height"))
-        if 0 < width < math.inf and 0 < height < math.inf:
-            annotation.size = round(width), round(height)
+        annotation.size = stated_size(*(_number(size.findtext(s)) for s in ("width", "height")))
     # Direct children only: a <part> inside an object has a name and a box of its own.
     for place, thing in enumerate(top.findall("object")):
         name, box = thing.findtext("name", "").strip(), thing.find("bndbox")
@@ -106,20 +112,7 @@ def _number(text: str | None) -> float:
 
 
 def _line_of_object(file: Path, place: int) -> tuple[int | None, str]:
-    """The parser keeps no line numbers, so find the tag again; only faults pay for this."""
-    lines = _object_lines(file, file.stat().st_mtime_ns)
-    return (lines[place] if place < len(lines) else None), ""
-
-
-@lru_cache(maxsize=1)
-def _object_lines(file: Path, _modified: int) -> list[int]:
-    text = read_text(file, DataError, MAX_LABEL_BYTES)
-    line, lines = 1, []
-    for token in re.findall(r"\n|<!--.*?-->|<object(?=[\s>/])", text, re.DOTALL | re.IGNORECASE):
-        line += token.count("\n")
-        if token.lower() == "<object":
-            lines.append(line)
-    return lines
+    return line_of_match(file, r"(?is)<!--.*?-->|(<object[\s>/])", place), ""
 
 
 def _wrong_object(file: Path, place: int, cause: str) -> Fault:
@@ -134,7 +127,7 @@ def _splits(
     for annotation in annotations:
         by_folder[annotation.file.parent].append(annotation)
     by_year: dict[Path, dict[str, _Annotation]] = defaultdict(dict)
-    splits = defaultdict(list)
+    splits: dict[str, list[_Annotation]] = defaultdict(list)
     for folder, members in by_folder.items():
         top = next((up for up in (folder, *folder.parents) if dataset_root(up) != up), None)
         if top and top.is_relative_to(root) and _split_lists(top.parent):

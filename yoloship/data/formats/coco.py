@@ -1,0 +1,151 @@
+"""COCO JSON: one file a split. A class's index is the rank of its category id."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from yoloship.data.faults import Fault, Kind
+from yoloship.data.formats.finder import ImageFinder
+from yoloship.data.formats.layout import children, files_by_split, line_of_match, split_in
+from yoloship.data.formats.source import MAX_LIST_BYTES, Entry, Reader, Row, Source, stated_size
+from yoloship.errors import DataError
+from yoloship.files import read_text
+
+# Files of the COCO download that are for other tasks.
+_OTHER_TASKS = ("captions", "image_info", "panoptic", "person_keypoints", "stuff")
+
+_Id = int | str
+_Parsed = TypeVar("_Parsed")
+
+
+class _Category(Struct):
+    id: _Id
+    name: str | int
+
+
+class _Image(Struct, gc=False):
+    id: _Id
+    file_name: str
+    width: float | None = None
+    height: float | None = None
+
+
+class _Annotation(Struct, gc=False):
+    image_id: _Id
+    category_id: _Id
+    bbox: tuple[float, ...] | None = None  # left, top, width, height
+    area: float | None = None
+    iscrowd: int | bool | None = None
+
+
+class _Header(Struct):
+    categories: list[_Category]
+
+
+class _Labels(Struct):
+    """Masks, by far the largest part of a file, are skipped without being built."""
+
+    images: list[_Image]
+    annotations: list[_Annotation] = []
+
+
+def find_coco_files(folder: Path) -> list[Path]:
+    """The label files in a folder, its `annotations` folder and its split folders."""
+    splits = [child for child in children(folder, r"[^.]*") if split_in(child.name)]
+    homes = [folder, *splits]
+    homes += [below for home in homes for below in children(home, "annotations?|labels")]
+    files = [file for home in homes for file in children(home, r".*\.json")]
+    return [file for file in files if not file.name.startswith(_OTHER_TASKS) and _is_coco(file)]
+
+
+def open_coco(files: list[Path], root: Path, images: Path | None) -> Source:
+    by_split = files_by_split(files)
+    categories = {split: _categories(file) for split, file in by_split.items()}
+    names = _shared_names(list(categories.values()))
+    finder = ImageFinder(root, images)
+    readers: dict[str, Reader] = {}
+    for split, own in categories.items():
+        # Files that were written one by one may number the same classes differently.
+        ranks = range(len(own)) if tuple(own.values()) == names else map(names.index, own.values())
+        class_of = dict(zip(own, ranks, strict=True))
+        readers[split] = partial(_entries, by_split[split], split, class_of, finder)
+    return Source("COCO", names, readers, locate=_place_of_annotation, score_as_published=True)
+
+
+def _is_coco(file: Path) -> bool:
+    text = read_text(file, DataError, MAX_LIST_BYTES)
+    return '"images"' in text and '"file_name"' in text
+
+
+def _decode(file: Path, form: type[_Parsed]) -> _Parsed:
+    try:
+        text = read_text(file, DataError, MAX_LIST_BYTES)
+        return msgspec.json.decode(text, type=form, strict=False)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise DataError(f"{file}: not COCO labels: {error}.") from error
+
+
+def _order(identifier: _Id) -> tuple[bool, int, str]:
+    """Numbers by value, also when they are written as text."""
+    text = str(identifier)
+    numeric = text.removeprefix("-").isdecimal() and len(text) < 100
+    return not numeric, int(text) if numeric else 0, text
+
+
+def _categories(file: Path) -> dict[str, str]:
+    """Names by id, in the order of the ids."""
+    names: dict[str, str] = {}
+    for category in sorted(_decode(file, _Header).categories, key=lambda each: _order(each.id)):
+        if names.setdefault(str(category.id), str(category.name)) != str(category.name):
+            raise DataError(f"{file}: two categories have the id {category.id}.")
+    if not names:
+        raise DataError(f"{file}: lists no categories.")
+    return names
+
+
+def _shared_names(categories: list[dict[str, str]]) -> tuple[str, ...]:
+    names = list(max(categories, key=len).values())
+    known = set(names)
+    return (*names, *dict.fromkeys(n for own in categories for n in own.values() if n not in known))
+
+
+def _place_of_annotation(file: Path, place: int) -> tuple[int | None, str]:
+    """Most files are one long line, so the position in the array is given too."""
+    return line_of_match(file, r'("image_id")\s*:', place), f"annotations[{place}]: "
+
+
+def _entries(
+    file: Path, split: str, class_of: dict[str, int], finder: ImageFinder, faults: list[Fault]
+) -> Iterator[Entry]:
+    labels = _decode(file, _Labels)
+    images: dict[str, _Image] = {}
+    # In the order of their ids, which is how COCO's evaluation breaks ties between scores.
+    for image in sorted(labels.images, key=lambda each: _order(each.id)):
+        if images.setdefault(str(image.id), image) != image:
+            faults.append(Fault(Kind.WRONG_LABEL, file, None, f"two images have id {image.id}"))
+    rows: dict[str, list[Row]] = defaultdict(list)
+    for place, each in enumerate(labels.annotations):
+        image_id, class_id = str(each.image_id), class_of.get(str(each.category_id))
+        if image_id not in images:
+            cause = f"no image has the id {image_id}"
+        elif class_id is None:
+            cause = f"no category has the id {each.category_id}"
+        elif each.bbox is None or len(each.bbox) != 4:
+            cause = "needs a bbox of left, top, width and height"
+        else:
+            left, top, width, height = each.bbox
+            area, crowd = math.nan if each.area is None else each.area, bool(each.iscrowd)
+            right, bottom = left + width, top + height
+            rows[image_id].append((place, class_id, left, top, right, bottom, area, crowd, 0))
+            continue
+        line, which = _place_of_annotation(file, place)
+        faults.append(Fault(Kind.WRONG_LABEL, file, line, which + cause))
+    for image_id, image in images.items():
+        if path := finder.find(image.file_name, file, None, faults, split):
+            yield Entry(path, file, rows.pop(image_id, []), stated_size(image.width, image.height))

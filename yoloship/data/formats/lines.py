@@ -1,0 +1,81 @@
+"""bubbliiiing's annotation lines: an image's path, then `left,top,right,bottom,class` a box."""
+
+import math
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from yoloship.data.faults import Fault, Kind
+from yoloship.data.formats.finder import ImageFinder
+from yoloship.data.formats.layout import classes_in_use, names_files, numbered_lines, read_names
+from yoloship.data.formats.source import MAX_LIST_BYTES, Entry, Reader, Row, Source
+from yoloship.errors import DataError
+from yoloship.runtime.images import IMAGE_SUFFIXES
+
+_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
+# The suffix ends the path, which may therefore hold spaces.
+_LINE = re.compile(rf'(?i)"?(.*?(?:{_SUFFIX}))"?(?:\s+(.*))?')
+
+
+def names_images(file: Path) -> bool:
+    """True for annotation lines and for a plain list of images."""
+    return any(_LINE.fullmatch(text) for _, text in numbered_lines(file, MAX_LIST_BYTES))
+
+
+def holds_boxes(file: Path) -> bool:
+    lines = numbered_lines(file, MAX_LIST_BYTES)
+    matches = (_LINE.fullmatch(text) for _, text in lines if "," in text)
+    return any(match and "," in (match[2] or "") for match in matches)
+
+
+def open_lines(lists: dict[str, Path], root: Path, images: Path | None) -> Source:
+    finder = ImageFinder(root, images)
+    readers: dict[str, Reader] = {
+        split: partial(_entries, file, split, finder) for split, file in lists.items()
+    }
+    return Source("annotation lines", _names(lists, root), readers)
+
+
+def _names(lists: dict[str, Path], root: Path) -> tuple[str, ...]:
+    choices = {read_names(file): file for file in names_files(root) or _stock_names_files(root)}
+    if len(choices) == 1:
+        return next(iter(choices))
+    used = [row[1] for file in lists.values() for *_, rows in _lines(file, []) for row in rows]
+    if not choices:
+        return classes_in_use(used, root)
+    fitting = [names for names in choices if len(names) - 1 == max(used, default=0)]
+    if len(fitting) != 1:
+        raise DataError(
+            f"{root}: the class names could be in any of {', '.join(map(str, choices.values()))}. "
+            f"Copy the right file to {root / 'classes.txt'}."
+        )
+    return fitting[0]
+
+
+def _stock_names_files(root: Path) -> list[Path]:
+    """That tool keeps its users' class lists in one folder with those of VOC and COCO."""
+    return names_files(root / "model_data")
+
+
+def _entries(file: Path, split: str, finder: ImageFinder, faults: list[Fault]) -> Iterator[Entry]:
+    for line, written, rows in _lines(file, faults):
+        if image := finder.find(written, file, line, faults, split):
+            yield Entry(image, file, rows)
+
+
+def _lines(file: Path, faults: list[Fault]) -> Iterator[tuple[int, str, list[Row]]]:
+    for line, text in numbered_lines(file, MAX_LIST_BYTES):
+        if not (match := _LINE.fullmatch(text)):
+            cause = f"'{text[:60]}' does not start with an image's path"
+            faults.append(Fault(Kind.WRONG_LABEL, file, line, cause))
+            continue
+        rows: list[Row] = []
+        for box in ",".join(part.strip() for part in (match[2] or "").split(",")).split():
+            try:
+                left, top, right, bottom, class_id = map(float, box.split(","))
+                rows.append((line, class_id, left, top, right, bottom, math.nan, 0, 0))
+            except ValueError:
+                cause = f"'{box[:60]}' is not left,top,right,bottom,class"
+                faults.append(Fault(Kind.WRONG_LABEL, file, line, cause))
+        yield line, match[1], rows
