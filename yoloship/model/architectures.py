@@ -4,18 +4,19 @@ real-time object detectors" (Wang, Bochkovskiy and Liao, 2022), as functions ove
 The order of the calls fixes the layer numbers, which published weight files rely on.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from yoloship.errors import ModelError
 from yoloship.model import ops
 from yoloship.model.graph import INPUT, Model
-from yoloship.model.initialise import initial_weights
-from yoloship.model.layers import Layers
-from yoloship.runtime.manifest import BOX_FIELDS, Canvas, Level, Manifest
+from yoloship.model.initialise import fill_missing_weights
+from yoloship.model.layers import SPP_KERNELS, Anchors, Layers, Stored
+from yoloship.runtime.foreign_defaults import default_canvas, numbered_names
+from yoloship.runtime.manifest import Canvas
 
-Anchors = tuple[tuple[tuple[float, float], ...], ...]  # level, anchor, (width, height) in pixels
+COCO_CLASSES = 80
 
 
 def elan(net: Layers, x: str, entry: int, inner: int, depth: int, step: int, out: int) -> str:
@@ -28,7 +29,7 @@ def elan(net: Layers, x: str, entry: int, inner: int, depth: int, step: int, out
 
 def transition(net: Layers, x: str, channels: int, *lateral: str) -> str:
     """Halve the size by pooling and by a strided convolution, and join both."""
-    pooled = net.conv(net.downpool(x), channels)
+    pooled = net.conv(net.pool(x), channels)
     strided = net.conv(net.conv(x, channels), channels, 3, 2)
     return net.concat(strided, pooled, *lateral)
 
@@ -41,7 +42,7 @@ def top_down(net: Layers, x: str, channels: int, lateral: str) -> str:
 
 def tiny_spp(net: Layers, x: str, channels: int) -> str:
     bypass, entry = net.conv(x, channels), net.conv(x, channels)
-    pools = [net.samepool(entry, kernel) for kernel in (5, 9, 13)]
+    pools = [net.samepool(entry, kernel) for kernel in SPP_KERNELS]
     pooled = net.conv(net.concat(*reversed(pools), entry), channels)
     return net.conv(net.concat(pooled, bypass), channels)
 
@@ -51,9 +52,9 @@ def _tiny(net: Layers) -> list[str]:
         return elan(net, x, channels, channels, 2, 1, 2 * channels)
 
     b2 = stage(net.conv(net.conv(INPUT, 32, 3, 2), 64, 3, 2), 32)
-    b3 = stage(net.downpool(b2), 64)
-    b4 = stage(net.downpool(b3), 128)
-    top = tiny_spp(net, stage(net.downpool(b4), 256), 256)
+    b3 = stage(net.pool(b2), 64)
+    b4 = stage(net.pool(b3), 128)
+    top = tiny_spp(net, stage(net.pool(b4), 256), 256)
     u4 = stage(top_down(net, top, 128, b4), 64)
     n3 = stage(top_down(net, u4, 64, b3), 32)
     n4 = stage(net.concat(net.conv(n3, 128, 3, 2), u4), 64)
@@ -88,6 +89,43 @@ def _three_levels(net: Layers, *, extra_large: bool) -> list[str]:
     return [widen(n3, 8 * unit), widen(n4, 16 * unit), widen(n5, 32 * unit)]
 
 
+def _four_levels(net: Layers, *, unit: int, depth: int, doubled: bool = False) -> list[str]:
+    """Widths are multiples of `unit`. `doubled` gives the paper's E-ELAN."""
+    plain = unit == 64  # w6 halves its maps with a convolution alone
+    before_sum: dict[str, str] = {}
+
+    def stage(x: str, entry: int, inner: int, step: int, out: int) -> str:
+        result = elan(net, x, entry, inner, depth, step, out)
+        if doubled:
+            second = elan(net, x, entry, inner, depth, step, out)
+            result = net.shortcut(second, result)
+            before_sum[result] = second
+        return result
+
+    def down(x: str, channels: int) -> str:
+        return net.conv(x, channels, 3, 2) if plain else net.downc(x, channels)
+
+    def neck(x: str, units: int) -> str:
+        return stage(x, 64 * units, 32 * units, 1, units * unit)
+
+    x, backbone = net.conv(net.reorg(INPUT), unit, 3), {}
+    for units in (1, 2, 4, 6, 8):
+        out = 2 * units * unit
+        x = backbone[units] = stage(down(x, out), 64 * units, 64 * units, 2, out)
+    falling = {8: (x := net.sppcspc(x, 8 * unit))}
+    for units in (6, 4, 2):
+        x = falling[units] = neck(top_down(net, x, units * unit, backbone[units]), units)
+    rising = {2: x}
+    for units in (4, 6, 8):
+        x = rising[units] = neck(net.concat(down(x, units * unit), falling[units]), units)
+    features = [net.conv(x, 2 * units * unit, 3) for units, x in rising.items()]
+    if net.stored.holds(f"model.{net.count}.conv", True):  # deploy files lack the auxiliary branch
+        for units in rising:
+            source = before_sum.get(falling[units], falling[units])
+            features.append(net.conv(source, 2 * units * max(unit, 80), 3))
+    return features
+
+
 TINY_ANCHORS: Anchors = (
     ((10, 13), (16, 30), (33, 23)),
     ((30, 61), (62, 45), (59, 119)),
@@ -98,53 +136,71 @@ P5_ANCHORS: Anchors = (
     ((36, 75), (76, 55), (72, 146)),
     ((142, 110), (192, 243), (459, 401)),
 )
+P6_ANCHORS: Anchors = (
+    ((19, 27), (44, 40), (38, 94)),
+    ((96, 68), (86, 152), (180, 137)),
+    ((140, 301), (303, 264), (238, 542)),
+    ((436, 615), (739, 380), (925, 792)),
+)
 
 
 @dataclass(frozen=True)
 class Architecture:
-    features: Callable[[Layers], list[str]]  # the maps that the head reads, finest first
+    features: Callable[[Layers], list[str]]  # what the heads read, finest first; then auxiliary
     anchors: Anchors
     activation: ops.Activation = ops.SILU
+    implicit: bool = True
+    rules: Mapping[str, object] = field(default_factory=dict)  # manifest fields
 
+
+_LARGE, _EXTRA_LARGE = (partial(_three_levels, extra_large=flag) for flag in (False, True))
+_BUBBLIIIING = {"pad_value": 128, "eval_iou": 0.5, "score_rule": "product"}
 
 ARCHITECTURES = {
     "yolov7-tiny": Architecture(_tiny, TINY_ANCHORS, ops.LEAKY),
-    "yolov7": Architecture(partial(_three_levels, extra_large=False), P5_ANCHORS),
-    "yolov7x": Architecture(partial(_three_levels, extra_large=True), P5_ANCHORS),
+    "yolov7-tiny-silu": Architecture(_tiny, TINY_ANCHORS),
+    "yolov7": Architecture(_LARGE, P5_ANCHORS),
+    "yolov7x": Architecture(_EXTRA_LARGE, P5_ANCHORS),
+    "yolov7-w6": Architecture(partial(_four_levels, unit=64, depth=4), P6_ANCHORS),
+    "yolov7-e6": Architecture(partial(_four_levels, unit=80, depth=6), P6_ANCHORS),
+    "yolov7-d6": Architecture(partial(_four_levels, unit=96, depth=8), P6_ANCHORS),
+    "yolov7-e6e": Architecture(partial(_four_levels, unit=80, depth=6, doubled=True), P6_ANCHORS),
+    "bubbliiiing-l": Architecture(_LARGE, P5_ANCHORS, implicit=False, rules=_BUBBLIIIING),
+    "bubbliiiing-x": Architecture(_EXTRA_LARGE, P5_ANCHORS, implicit=False, rules=_BUBBLIIIING),
 }
 
 
-def default_canvas(level_count: int) -> Canvas:
-    return Canvas.parse(1280 if level_count >= 4 else 640)
+def check_width(width: float) -> None:
+    if not 0 < width <= 4:
+        raise ModelError(f"The width multiplier must be over 0 and at most 4, not {width}.")
 
 
-def numbered_names(count: int) -> tuple[str, ...]:
-    return tuple(str(index) for index in range(count))
+def describe(
+    architecture: str, classes: int = COCO_CLASSES, width: float = 1.0, stored: Stored | None = None
+) -> Model:
+    """A built-in network without weights: in training form, or in the form of `stored`."""
+    check_width(width)
+    design = ARCHITECTURES[architecture]
+    net = Layers(design.activation, width, stored)
+    return net.detect(
+        design.features(net),
+        design.anchors,
+        classes,
+        implicit=design.implicit,
+        architecture=architecture,
+        **design.rules,
+    )
 
 
 def build_model(
     architecture: str,
-    names: Sequence[str] = numbered_names(80),
+    names: Sequence[str] = numbered_names(COCO_CLASSES),
     *,
     canvas: Canvas | None = None,
     width: float = 1.0,
     seed: int = 0,
 ) -> Model:
     """A built-in network in training form, with fresh weights."""
-    if not 0 < width <= 4:
-        raise ModelError(f"The width multiplier must be over 0 and at most 4, not {width}.")
-    design = ARCHITECTURES[architecture]
-    net = Layers(design.activation, width)
-    graph = net.detect(design.features(net), len(design.anchors[0]) * (BOX_FIELDS + len(names)))
-    levels = tuple(
-        Level(net.builder.stride(output), anchors)
-        for output, anchors in zip(graph.outputs, design.anchors, strict=True)
-    )
-    manifest = Manifest(
-        architecture=architecture,
-        names=tuple(names),
-        levels=levels,
-        canvas=canvas or default_canvas(len(levels)),
-        score_rule="objectness" if len(names) == 1 else "product",
-    )
-    return Model(graph, initial_weights(graph, manifest, seed), manifest)
+    model = describe(architecture, len(names), width)
+    canvas = canvas or default_canvas(len(model.manifest.levels))
+    return fill_missing_weights(model.with_manifest(names=tuple(names), canvas=canvas), seed)

@@ -70,6 +70,8 @@ def output_shape(node: Node, inputs: list[Shape]) -> Shape:
 
     def window(kernel: int, stride: int, padding: int, channels: int) -> Shape:
         rows, columns = ((side + padding - kernel) // stride + 1 for side in (height, width))
+        if min(rows, columns) < 1:
+            raise refuse("its window is larger than its input")
         return Shape(channels, rows, columns)
 
     def refuse(reason: str) -> ModelError:
@@ -96,7 +98,7 @@ def output_shape(node: Node, inputs: list[Shape]) -> Shape:
         case ops.Upsample():
             return Shape(channels, height * op.factor, width * op.factor)
         case ops.SpaceToDepth():
-            return Shape(4 * channels, height // 2, width // 2)
+            return window(2, 2, 0, 4 * channels)
     return inputs[0]
 
 
@@ -143,6 +145,8 @@ def check_model(model: Model) -> None:
             raise ModelError(f"tensor {key} has shape {model.weights[key].shape}, not {shape}")
         if not np.isfinite(model.weights[key]).all():
             raise ModelError(f"tensor {key} holds NaN or infinite values")
+        if key.endswith(".running_var") and model.weights[key].min() < 0:
+            raise ModelError(f"tensor {key} holds a negative variance")
     shapes = infer_shapes(graph, manifest.canvas)
     expected = [
         Shape(len(level.anchors) * manifest.fields, *manifest.grid(level))

@@ -1,15 +1,21 @@
 """Seeded starting weights for any graph."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from yoloship.model import ops
-from yoloship.model.graph import Graph, Node, Weights, infer_shapes, tensor_shapes
+from yoloship.model.graph import Graph, Model, Node, Weights, infer_shapes, tensor_shapes
 from yoloship.runtime.manifest import BOX_FIELDS, Manifest
 
 # The published priors: 8 objects on each level of a 640 px image, and 0.6 shared by the classes.
 PRIOR_OBJECTS, PRIOR_SIDE, PRIOR_CLASS_MASS = 8, 640, 0.6
+
+
+def fill_missing_weights(model: Model, seed: int = 0) -> Model:
+    weights = initial_weights(model.graph, model.manifest, seed) | model.weights
+    return replace(model, weights=weights)
 
 
 def initial_weights(graph: Graph, manifest: Manifest, seed: int = 0) -> Weights:
@@ -41,10 +47,14 @@ def initial_weights(graph: Graph, manifest: Manifest, seed: int = 0) -> Weights:
     return weights
 
 
-def head_convolution(graph: Graph, output: str) -> Node:
-    """The convolution that produces a raw map, behind any implicit layer."""
+def head_nodes(graph: Graph, output: str) -> list[Node]:
+    """The convolution that produces a raw map, then whatever lies between it and the map."""
     nodes = {node.name: node for node in graph.nodes}
-    node = nodes[output]
-    while not isinstance(node.op, ops.Conv):
-        node = nodes[node.inputs[0]]
-    return node
+    chain = [nodes[output]]
+    while not isinstance(chain[0].op, ops.Conv):
+        chain.insert(0, nodes[chain[0].inputs[0]])
+    return chain
+
+
+def head_convolution(graph: Graph, output: str) -> Node:
+    return head_nodes(graph, output)[0]

@@ -1,0 +1,57 @@
+"""The text files that hold what a weight file does not: class names and anchors."""
+
+import logging
+import math
+import re
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from yoloship.errors import ModelError
+from yoloship.files import PathLike, read_text
+from yoloship.model.graph import Model
+from yoloship.runtime.foreign_defaults import MAX_TEXT_BYTES, read_names
+
+log = logging.getLogger(__name__)
+
+
+def with_names_beside(model: Model, *files: Path) -> Model:
+    """Name the classes from `<stem>.names` of a file, or the one list in its folder that fits."""
+    count = len(model.manifest.names)
+    for file in files:
+        if (own := file.with_suffix(".names")).is_file():
+            return model.with_manifest(names=read_names(own, count))
+    fitting = {}
+    for path in {path for file in files for path in file.parent.iterdir()}:
+        if path.name.lower().endswith((".names", "classes.txt")):
+            try:
+                fitting[read_names(path, count)] = path
+            except ModelError:
+                continue  # another model's list
+    if len(fitting) != 1:
+        log.info("%s has no class names: they are numbered. Give them with --names.", files[0])
+        return model
+    ((names, path),) = fitting.items()
+    log.info("Class names from %s.", path)
+    return model.with_manifest(names=names)
+
+
+def with_anchors(model: Model, file: PathLike) -> Model:
+    """Take width,height pairs in pixels, finest level first, from a text file."""
+    text = read_text(Path(file), ModelError, MAX_TEXT_BYTES)
+    try:
+        sides = [float(word) for word in re.findall(r"[^\s,;]+", text)]
+    except ValueError as error:
+        raise ModelError(f"{file}: write anchors as comma-separated numbers: {error}.") from error
+    needed = 2 * sum(len(level.anchors) for level in model.manifest.levels)
+    if len(sides) != needed or not all(0 < side < math.inf for side in sides):
+        raise ModelError(
+            f"{file}: {len(sides)} numbers, but the model needs {needed} positive ones: "
+            "width,height for each anchor, finest level first."
+        )
+    pairs = zip(sides[::2], sides[1::2], strict=True)
+    levels = tuple(
+        replace(level, anchors=tuple(next(pairs) for _ in level.anchors))
+        for level in model.manifest.levels
+    )
+    return model.with_manifest(levels=levels)
