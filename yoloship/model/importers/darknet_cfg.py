@@ -37,11 +37,10 @@ _ACTIVATIONS = {
 # Keys that the graph cannot express, unless they have the value that turns them off.
 _ANY_LAYER = {"dontload": 0, "dontloadscales": 0, "numload": 0}
 _NEUTRAL = {
-    "convolutional": dict.fromkeys(
-        ["antialiasing", "binary", "coordconv", "flipped", "xnor"]
-        + ["rotate", "stretch", "stretch_sway", "sway"],
-        0,
-    ),
+    "convolutional": {
+        **dict.fromkeys(["antialiasing", "binary", "coordconv", "flipped", "xnor"], 0),
+        **dict.fromkeys(["rotate", "stretch", "stretch_sway", "sway"], 0),
+    },
     "maxpool": {"antialiasing": 0, "maxpool_depth": 0},
     "shortcut": {"alpha": 1, "beta": 1},
     "upsample": {"scale": 1},

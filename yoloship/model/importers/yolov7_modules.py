@@ -22,14 +22,12 @@ from yoloship.model.importers.yolov7_yaml import (
     HEADS,
     TORCH_ACTIVATIONS,
     Channels,
-    Small,
     layer,
     resolve_sources,
 )
 from yoloship.model.layers import Layers
 
 MAX_DEPTH = 8
-Padding = Annotated[int, Meta(ge=0, le=255)]
 _ANY_WIDTH = 8  # stands for a layer's channels until its tensors say
 
 log = logging.getLogger(__name__)
@@ -48,18 +46,19 @@ class _Containers(Struct, rename=lambda name: f"_{name}"):
 
 
 class _Conv2d(Struct):
-    kernel_size: tuple[Small, Small]
-    stride: tuple[Small, Small]
-    padding: tuple[Padding, Padding]
-    dilation: tuple[Small, Small]
+    kernel_size: tuple[int, int]
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
     groups: Channels
     padding_mode: Literal["zeros"] = "zeros"
 
 
 class _MaxPool2d(Struct):
-    kernel_size: Small | tuple[Small, Small]
-    stride: Small | tuple[Small, Small]
-    padding: Padding | tuple[Padding, Padding]
+    # msgspec misreads, and can crash on, a union of constrained types: `_square` checks these.
+    kernel_size: int | tuple[int, int]
+    stride: int | tuple[int, int]
+    padding: int | tuple[int, int]
     dilation: Literal[1]
     ceil_mode: bool
 
@@ -109,9 +108,8 @@ class _StoredModules(StoredTensors):
         match op, kind:
             case ops.Conv(), "Conv2d":
                 conv = msgspec.convert(attributes, _Conv2d)
-                kernel, stride, padding, dilation = map(
-                    _square, (conv.kernel_size, conv.stride, conv.padding, conv.dilation)
-                )
+                kernel, stride = _square(conv.kernel_size), _square(conv.stride)
+                padding, dilation = _square(conv.padding, 0), _square(conv.dilation)
                 op = ops.Conv(_ANY_WIDTH, kernel, stride, padding, conv.groups, dilation)
                 return super().revise(name, op)
             case ops.BatchNorm(), "BatchNorm2d" | "SyncBatchNorm":
@@ -126,9 +124,8 @@ class _StoredModules(StoredTensors):
                     return TORCH_ACTIVATIONS[kind]
             case ops.MaxPool(), "MaxPool2d":
                 pool = msgspec.convert(attributes, _MaxPool2d)
-                kernel, stride, padding = map(
-                    _square, (pool.kernel_size, pool.stride, pool.padding)
-                )
+                kernel, stride = _square(pool.kernel_size), _square(pool.stride)
+                padding = _square(pool.padding, 0)
                 if not pool.ceil_mode and 2 * padding <= kernel:
                     return ops.MaxPool(kernel, stride, padding, padding)
             case ops.Upsample(), "Upsample":
@@ -202,9 +199,8 @@ def _named(model: Model, names: object) -> Model:
     return model
 
 
-def _square(size: int | tuple[int, int]) -> int:
-    if isinstance(size, int):
-        return size
-    if size[0] != size[1]:
-        raise ModelError(f"only square kernels, strides and padding are supported, not {size}")
-    return size[0]
+def _square(size: int | tuple[int, int], minimum: int = 1) -> int:
+    down, across = (size, size) if isinstance(size, int) else size
+    if not minimum <= down == across <= 255:
+        raise ModelError(f"a kernel, stride or padding is not a square of {minimum} to 255")
+    return down

@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,6 +17,7 @@ from yoloship.model.builder import MAX_CHANNELS
 from yoloship.model.graph import INPUT, Model
 from yoloship.model.layers import SPP_KERNELS, Act, Anchors, Layers, Stored
 from yoloship.runtime.foreign_defaults import MAX_TEXT_BYTES
+from yoloship.runtime.manifest import BOX_FIELDS
 
 MAX_NESTING = 16
 HEADS = ("Detect", "IDetect", "IAuxDetect")
@@ -50,16 +50,25 @@ Side = Annotated[float, Meta(gt=0, le=1e6)]
 
 class _Document(Struct):
     nc: Channels
-    anchors: Annotated[list[Annotated[list[Side], Meta(min_length=2)]], Meta(min_length=1)] | Small
+    anchors: list[list[Side]] | int  # a list a level, or the number on each
     backbone: list[Any]
     head: list[Any]
     depth_multiple: Multiple = 1.0
     width_multiple: Multiple = 1.0
     ch: Literal[3] = 3
 
+    @property
+    def anchors_a_level(self) -> int:
+        anchors = self.anchors
+        return anchors if isinstance(anchors, int) else min(map(len, anchors), default=0) // 2
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.anchors_a_level <= 255:
+            raise ValueError("'anchors' must give each level 1 to 255 anchors")
+
 
 class _Row(Struct, array_like=True, forbid_unknown_fields=True):
-    sources: int | Annotated[list[int], Meta(min_length=1)]
+    sources: int | list[int]
     count: Small
     module: str
     arguments: list[Any]
@@ -208,9 +217,9 @@ def read_yaml(
     """The network, without weights. `classes` replaces the file's; `width` multiplies its own."""
     document, lines = _load(path)
     classes = classes or document.nc
-    anchors = document.anchors
-    per_level = anchors if isinstance(anchors, int) else len(anchors[0]) // 2
-    net = Layers(ops.SILU, document.width_multiple * width, stored, per_level * (classes + 5))
+    # The format leaves a width that equals the head's unscaled.
+    head_channels = document.anchors_a_level * (BOX_FIELDS + classes)
+    net = Layers(ops.SILU, document.width_multiple * width, stored, head_channels)
     rows, results = document.backbone + document.head, list[str]()
     for index, (written, line) in enumerate(zip(rows, lines, strict=True)):
         module = "row"
@@ -285,7 +294,7 @@ def _load(path: Path) -> tuple[_Document, list[int]]:
     text = read_text(path, ModelError, MAX_TEXT_BYTES)
     loader_type = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        _check_nesting(path, partial(yaml.parse, text, loader_type))
+        _check_nesting(path, yaml.parse(text, loader_type))
         loader = loader_type(text)
         root = loader.get_single_node()
         content = loader.construct_document(root) if root else None
@@ -303,10 +312,10 @@ def _load(path: Path) -> tuple[_Document, list[int]]:
     return document, [row.start_mark.line + 1 for row in parts["backbone"] + parts["head"]]
 
 
-def _check_nesting(path: Path, events: Callable[[], Any]) -> None:
+def _check_nesting(path: Path, events: Iterable[Any]) -> None:
     """Refuse what would exhaust the stack or, through merge keys, the memory."""
     depth = 0
-    for event in events():
+    for event in events:
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         place = f"{path}:{event.start_mark.line + 1}"
