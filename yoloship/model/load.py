@@ -16,8 +16,9 @@ from yoloship.model.importers.torch_weights import read_torch_weights
 from yoloship.model.importers.yolov7_yaml import read_yaml
 from yoloship.model.initialise import fill_missing_weights
 from yoloship.model.reclass import with_classes
-from yoloship.runtime.foreign_defaults import log_default_canvas, read_names
+from yoloship.runtime.foreign_defaults import log_default_canvas
 from yoloship.runtime.manifest import Canvas
+from yoloship.runtime.names import read_names, renamed
 from yoloship.runtime.options import NO_OPTIONS, ModelOptions
 
 Kind = Literal["built-in", "YOLOv7 YAML", "Darknet cfg", "Darknet weights", "PyTorch", "checkpoint"]
@@ -134,9 +135,8 @@ def _open(
 
     if options.anchors is not None:
         model = with_anchors(model, options.anchors)
-    if options.names is not None:
-        model = model.with_manifest(names=read_names(options.names, len(model.manifest.names)))
-    return model.with_manifest(canvas=canvas or model.manifest.canvas)
+    names = renamed(model.manifest, options.names).names
+    return model.with_manifest(names=names, canvas=canvas or model.manifest.canvas)
 
 
 def _missing_tensors(model: Model) -> list[str]:

@@ -12,7 +12,7 @@ from yoloship.errors import ModelError
 from yoloship.files import PathLike, read_text
 from yoloship.model.graph import DarknetSource, Model, weight_shapes
 from yoloship.model.importers.darknet_cfg import DarknetNetwork, parse_cfg
-from yoloship.runtime.foreign_defaults import MAX_TEXT_BYTES
+from yoloship.model.importers.side_files import MAX_TEXT_BYTES
 from yoloship.runtime.manifest import Canvas
 
 VALUE = np.dtype("<f4")

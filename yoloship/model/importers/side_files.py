@@ -10,22 +10,23 @@ from msgspec.structs import replace
 from yoloship.errors import ModelError
 from yoloship.files import PathLike, read_text
 from yoloship.model.graph import Model
-from yoloship.runtime.foreign_defaults import MAX_TEXT_BYTES, read_names
+from yoloship.runtime.names import renamed
+
+MAX_TEXT_BYTES = 1 << 20  # of a .cfg, .yaml or anchors file
 
 log = logging.getLogger(__name__)
 
 
 def with_names_beside(model: Model, *files: Path) -> Model:
     """Name the classes from `<stem>.names` of a file, or the one list in its folder that fits."""
-    count = len(model.manifest.names)
     for file in files:
         if (own := file.with_suffix(".names")).is_file():
-            return model.with_manifest(names=read_names(own, count))
+            return model.with_manifest(names=renamed(model.manifest, own).names)
     fitting = {}
     for path in {path for file in files for path in file.parent.iterdir()}:
         if path.name.lower().endswith((".names", "classes.txt")):
             try:
-                fitting[read_names(path, count)] = path
+                fitting[renamed(model.manifest, path).names] = path
             except ModelError:
                 continue  # another model's list
     if len(fitting) != 1:

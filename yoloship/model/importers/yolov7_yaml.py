@@ -15,8 +15,8 @@ from yoloship.files import read_text
 from yoloship.model import ops
 from yoloship.model.builder import MAX_CHANNELS
 from yoloship.model.graph import INPUT, Model
+from yoloship.model.importers.side_files import MAX_TEXT_BYTES
 from yoloship.model.layers import SPP_KERNELS, Act, Anchors, Layers, Stored
-from yoloship.runtime.foreign_defaults import MAX_TEXT_BYTES
 from yoloship.runtime.manifest import BOX_FIELDS
 
 MAX_NESTING = 16
