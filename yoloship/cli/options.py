@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -16,9 +16,27 @@ Anchors = Annotated[Path | None, Option(help="Anchors: comma-separated width,hei
 Manifest = Annotated[Path | None, Option(help="For a plan built by trtexec: its ONNX file.")]
 Images = Annotated[Path | None, Option(help="The images' folder, if apart from the labels.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Precision = Annotated[
+    Literal["fp32", "fp16"] | None, Option(help="fp16 runs weights in half precision on a GPU.")
+]
+Pictures = Annotated[
+    Path | None, Option("--data", help="A dataset or a folder whose pictures parity runs.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 
 def print_json(value: object) -> None:
     """One line of ASCII, so that it reads the same under any locale."""
     print(json.dumps(value, allow_nan=False), flush=True)
+
+
+def without(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
+    """A command's arguments for the function behind it, which takes the same ones."""
+    return {name: value for name, value in arguments.items() if name not in names}
+
+
+def print_report(report: Any, as_json: bool) -> None:
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        print(report)

@@ -42,23 +42,34 @@ def objectness_floor(conf: float, manifest: Manifest) -> float:
 
 def decode(outputs: list[Floats], manifest: Manifest, settings: Settings) -> Candidates:
     """Find the candidates in one image's network outputs (no batch axis)."""
-    rows = decode_rows(outputs, manifest, objectness_floor(settings.conf, manifest))
-    objectness = rows[:, OBJECTNESS, None]
-    scores = (
-        objectness if manifest.score_rule == "objectness" else objectness * rows[:, BOX_FIELDS:]
-    )
-    conf = np.float32(settings.conf)
-    if settings.multi_label:
-        cell, class_id = np.divmod(np.flatnonzero(scores > conf), scores.shape[1])
-    else:
-        cell = np.flatnonzero(scores.max(axis=1) > conf)
-        class_id = scores[cell].argmax(axis=1)
+    rows = _surviving_rows(outputs, manifest, objectness_floor(settings.conf, manifest))
+    scores, classes = rows[:, OBJECTNESS, None], rows[:, BOX_FIELDS:]
+    best = classes.argmax(axis=1)  # the sigmoid keeps order, so the rest need not pass through it
+    if not settings.multi_label:
+        classes = np.take_along_axis(classes, best[:, None], axis=1)
+    if manifest.score_rule == "product":
+        scores = scores * _probabilities(classes, manifest)
+    passed = np.flatnonzero(scores > np.float32(settings.conf))
+    cell, column = np.divmod(passed, scores.shape[1])
     xyxy = np.stack(formulas.corners(*rows[:, :4].T), axis=1)
-    return Candidates(xyxy, cell, scores[cell, class_id], class_id)
+    return Candidates(
+        xyxy, cell, scores.take(passed), column if settings.multi_label else best[cell]
+    )
 
 
-def decode_rows(outputs: list[Floats], manifest: Manifest, floor: float = -math.inf) -> Floats:
-    """Rows of the `decoded` layout for one image's cells whose raw objectness is over `floor`."""
+def decode_all(outputs: list[Floats], manifest: Manifest) -> Floats:
+    """One image's outputs in the `decoded` layout, (cells, 5 + classes)."""
+    rows = _surviving_rows(outputs, manifest, -math.inf)
+    rows[:, BOX_FIELDS:] = _probabilities(rows[:, BOX_FIELDS:], manifest)
+    return rows
+
+
+def _probabilities(classes: Floats, manifest: Manifest) -> Floats:
+    return classes if manifest.layout == "decoded" else formulas.sigmoid(classes)
+
+
+def _surviving_rows(outputs: list[Floats], manifest: Manifest, floor: float) -> Floats:
+    """Box, objectness and raw class values of each cell whose raw objectness is over `floor`."""
     if manifest.layout == "decoded":
         (table,) = outputs
         passed = _finite(table[:, OBJECTNESS], manifest) > floor
@@ -70,18 +81,20 @@ def decode_rows(outputs: list[Floats], manifest: Manifest, floor: float = -math.
 def _decode_level(raw: Floats, level: Level, manifest: Manifest, floor: float) -> Floats:
     fields = raw.reshape(len(level.anchors), manifest.fields, *raw.shape[1:])
     passed = _finite(fields[:, OBJECTNESS], manifest) > floor
-    anchor, row, column = np.unravel_index(np.flatnonzero(passed), passed.shape)
-    logits = _finite(fields[anchor, :, row, column], manifest)
-    rows = formulas.sigmoid(logits)
-    cells = np.stack([column, row], axis=1).astype(np.float32)
-    rows[:, :2] = formulas.box_centre(
-        rows[:, :2], cells, np.float32(level.stride), np.float32(level.scale_xy)
-    )
+    if not len(survivors := np.flatnonzero(passed)):
+        return np.empty((0, manifest.fields), np.float32)
+    anchor, row, column = np.unravel_index(survivors, passed.shape)
+    rows = _finite(fields[anchor, :, row, column], manifest)
+    activated = formulas.sigmoid(rows[:, :BOX_FIELDS])
+    cells = np.array([column, row], np.float32).T
+    stride, scale_xy = np.float32(level.stride), np.float32(level.scale_xy)
+    rows[:, :2] = formulas.box_centre(activated[:, :2], cells, stride, scale_xy)
     anchors = np.array(level.anchors, np.float32)[anchor]
     if level.size_rule == "squared":
-        rows[:, 2:4] = formulas.squared_size(rows[:, 2:4], anchors)
+        rows[:, 2:4] = formulas.squared_size(activated[:, 2:4], anchors)
     else:
-        rows[:, 2:4] = formulas.exp_size(logits[:, 2:4], anchors)
+        rows[:, 2:4] = formulas.exp_size(rows[:, 2:4], anchors)
+    rows[:, OBJECTNESS] = activated[:, OBJECTNESS]
     return rows
 
 

@@ -7,6 +7,7 @@ Python float would make a kernel compute in double precision.
 from typing import Any
 
 import numpy as np
+from numpy import exp, maximum, minimum  # the kernels swap these three for scalar forms
 
 Real = Any  # a float32 array or scalar
 
@@ -16,7 +17,7 @@ MAX_LOGIT = np.float32(80)
 
 
 def sigmoid(logit: Real) -> Real:
-    return ONE / (ONE + np.exp(np.minimum(-logit, MAX_LOGIT)))
+    return ONE / (ONE + exp(minimum(-logit, MAX_LOGIT)))
 
 
 def box_centre(activated: Real, cell: Real, stride: Real, scale_xy: Real) -> Real:
@@ -32,7 +33,7 @@ def squared_size(activated: Real, anchor: Real) -> Real:
 
 def exp_size(logit: Real, anchor: Real) -> Real:
     """YOLOv3's side length."""
-    return np.exp(np.minimum(logit, MAX_EXPONENT)) * anchor
+    return exp(minimum(logit, MAX_EXPONENT)) * anchor
 
 
 def corners(x: Real, y: Real, width: Real, height: Real) -> tuple[Real, Real, Real, Real]:
@@ -41,8 +42,8 @@ def corners(x: Real, y: Real, width: Real, height: Real) -> tuple[Real, Real, Re
 
 def overlap_and_union(a: Real, b: Real) -> tuple[Real, Real]:
     """Areas shared and covered by two boxes, each indexable as x1, y1, x2, y2."""
-    width = np.maximum(np.minimum(a[2], b[2]) - np.maximum(a[0], b[0]), ZERO)
-    height = np.maximum(np.minimum(a[3], b[3]) - np.maximum(a[1], b[1]), ZERO)
+    width = maximum(minimum(a[2], b[2]) - maximum(a[0], b[0]), ZERO)
+    height = maximum(minimum(a[3], b[3]) - maximum(a[1], b[1]), ZERO)
     overlap = width * height
     return overlap, (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - overlap
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +24,25 @@ _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 Pixels = NDArray[np.uint8]  # (height, width, 3), BGR
 HostImage = PathLike | bytes | Image.Image | NDArray[np.uint8]
 
+
+class GpuImage(Protocol):
+    """A uint8 BGR array of PyTorch, CuPy, PyCUDA or anything with DLPack or this interface."""
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+
+
 # Pillow warns below MAX_PIXELS, which is enforced here.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
+
+
+_DLPACK_CUDA_DEVICES = (2, 13)  # device and managed memory
+
+
+def is_on_gpu(image: object) -> bool:
+    if hasattr(image, "__dlpack_device__"):
+        return image.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
+    return hasattr(image, "__cuda_array_interface__")
 
 
 def load_image(source: HostImage) -> Pixels:
@@ -34,6 +52,8 @@ def load_image(source: HostImage) -> Pixels:
     if isinstance(source, Image.Image):
         with _explained("PIL image"):
             return _upright_pixels(source)
+    if is_on_gpu(source):
+        raise ImageError("The image is on a GPU, but this detector runs on the CPU.")
     if not isinstance(source, str | os.PathLike | bytes):
         raise ImageError(
             f"Cannot read a {type(source).__name__} as an image. Give a path, encoded bytes, "

@@ -63,7 +63,7 @@ def letterbox_batch(
     images: list[Pixels], manifest: Manifest
 ) -> tuple[NDArray[np.float32], list[Placement]]:
     """The network input for some images, (N, 3, height, width), and where each one lies."""
-    batch = np.empty((len(images), 3, manifest.canvas.height, manifest.canvas.width), np.float32)
+    batch = np.empty((len(images), *manifest.input_shape), np.float32)
     return batch, [
         letterbox(image, manifest, out) for image, out in zip(images, batch, strict=True)
     ]

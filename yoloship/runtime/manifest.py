@@ -3,6 +3,7 @@
 Sizes are written WIDTHxHEIGHT. Arrays are indexed height first, as NCHW or HWC.
 """
 
+import math
 import re
 from typing import Annotated, Literal
 
@@ -68,6 +69,11 @@ class BatchRange(Struct, frozen=True):
     def dynamic(self) -> bool:
         return self.min != self.max
 
+    def check(self, count: int) -> None:
+        """Fewer than `min` images are fine: the batch is padded."""
+        if not 0 < count <= self.max:
+            raise ModelError(f"A batch of {count} does not fit this model's batch {self}.")
+
     @classmethod
     def parse(cls, batch: int | str) -> "BatchRange":
         """Read `N` or `MIN:OPT:MAX`."""
@@ -95,6 +101,7 @@ class Probe(Struct, frozen=True):
 
     positions: tuple[int, ...]
     values: tuple[float, ...]
+    limit: float  # on max |difference| / (|value| + 1)
 
 
 class EngineRecord(Struct, frozen=True):
@@ -117,6 +124,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     names: Annotated[tuple[str, ...], Meta(min_length=1)]
     levels: tuple[Level, ...]  # finest first; empty if a foreign file hides its anchors
     canvas: Canvas
+    foreign_rows: int = 0  # boxes in the output of such a file
     # `objectness` is for one-class models whose class output was never trained.
     score_rule: Literal["product", "objectness"] = "product"
     resize: Literal["letterbox", "stretch"] = "letterbox"
@@ -146,6 +154,23 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def grid(self, level: Level) -> tuple[int, int]:
         """Rows and columns of a level's map."""
         return self.canvas.height // level.stride, self.canvas.width // level.stride
+
+    @property
+    def cells(self) -> int:
+        """Boxes that the network proposes: one for each anchor of each cell."""
+        counts = (len(level.anchors) * math.prod(self.grid(level)) for level in self.levels)
+        return sum(counts) or self.foreign_rows
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        """For one image, as are `output_shapes`."""
+        return 3, self.canvas.height, self.canvas.width
+
+    @property
+    def output_shapes(self) -> list[tuple[int, ...]]:
+        if self.layout == "decoded":
+            return [(self.cells, self.fields)]
+        return [(len(level.anchors) * self.fields, *self.grid(level)) for level in self.levels]
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -59,6 +59,7 @@ class HostPipeline:
 
     def run_network(self, batch: Floats) -> list[Floats]:
         count = len(batch)
+        self.manifest.batch.check(count)
         if (missing := self.manifest.batch.min - count) > 0:
             batch = np.concatenate([batch, np.zeros((missing, *batch.shape[1:]), batch.dtype)])
         return [output[:count] for output in self._network.run(batch)]

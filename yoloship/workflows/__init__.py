@@ -1,0 +1,19 @@
+"""Jobs that span packages. Each is the function behind the command of the same name."""
+
+from typing import TYPE_CHECKING
+
+from yoloship.extras import lazy_names
+
+if TYPE_CHECKING:
+    from yoloship.workflows.benchmark import bench
+    from yoloship.workflows.demonstration import demo
+    from yoloship.workflows.detection import detect
+    from yoloship.workflows.evaluate import eval
+
+__all__ = ["bench", "demo", "detect", "eval"]
+__getattr__ = lazy_names(
+    bench="yoloship.workflows.benchmark",
+    demo="yoloship.workflows.demonstration",
+    detect="yoloship.workflows.detection",
+    eval="yoloship.workflows.evaluate",
+)

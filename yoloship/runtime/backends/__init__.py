@@ -1,1 +1,28 @@
-"""Adapters that run an artefact's network."""
+"""Adapters that run an artefact's network, imported on demand."""
+
+from pathlib import Path
+
+from yoloship.extras import require
+from yoloship.files import PathLike
+from yoloship.runtime.artefacts import Kind, artefact_kind
+from yoloship.runtime.manifest import Precision
+from yoloship.runtime.options import NO_OPTIONS, ModelOptions
+from yoloship.runtime.pipeline import Pipeline
+
+# Each module has `open_pipeline(path, options, device, precision)`.
+BACKENDS: dict[Kind, str] = {
+    "onnx": "yoloship.runtime.backends.onnx_runtime",
+    "engine": "yoloship.runtime.backends.tensorrt_engine",
+    "graph": "yoloship.model.backend",
+}
+
+
+def open_pipeline(
+    model: PathLike,
+    options: ModelOptions = NO_OPTIONS,
+    device: str = "auto",
+    precision: Precision | None = None,
+) -> Pipeline:
+    """`precision` None means the artefact's own, and FP32 for weights."""
+    backend = require(BACKENDS[artefact_kind(model)])
+    return backend.open_pipeline(Path(model), options, device, precision)

@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from yoloship.cli import options
+
+
+def command(
+    model: options.Model,
+    format: Annotated[
+        Literal["onnx", "trt", "checkpoint", "darknet"], Option(help="What to write.")
+    ] = "onnx",
+    precision: Annotated[
+        Literal["fp32", "fp16"] | None, Option(help="Default: fp32 for ONNX, fp16 for an engine.")
+    ] = None,
+    size: options.Size = None,
+    batch: Annotated[str | None, Option(help="N or MIN:OPT:MAX. Default: 1.")] = None,
+    layout: Annotated[
+        Literal["heads", "decoded"] | None, Option(help="Raw maps (default), or a table of boxes.")
+    ] = None,
+    data: options.Pictures = None,
+    images: options.Images = None,
+    out: Annotated[Path | None, Option(help="File or folder. Default: beside MODEL.")] = None,
+    cfg: options.Cfg = None,
+    names: options.Names = None,
+    anchors: options.Anchors = None,
+) -> None:
+    """Write ONNX or a TensorRT engine, only if it gives the same boxes."""
+    arguments = options.without(locals())
+    from yoloship.export import export
+
+    print(export(**arguments).path)

@@ -1,0 +1,134 @@
+"""Put FP16 into an ONNX graph, since TensorRT 11 and TensorRT-RTX have no precision flags.
+
+Everything up to the last convolutions becomes FP16. The input, the outputs and any decoding stay
+FP32: a host cannot feed the wrong type, and coordinates keep their precision.
+"""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from yoloship.errors import ModelError
+
+FP16_MAX = float(np.finfo(np.float16).max)
+HALF_SUFFIX = "/fp16"
+
+
+def convert_to_half(proto: onnx.ModelProto) -> None:
+    """Edit an FP32 file in place. A value that is cast keeps its name on the FP32 side."""
+    graph = proto.graph
+    network = _network_values(graph)
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    readers = Counter(name for node in graph.node for name in node.input)
+    read_as_float = {value.name for value in graph.output}
+    read_as_float |= {x for node in graph.node if node.output[0] not in network for x in node.input}
+    half_name: dict[str, str] = {}
+    nodes = []
+
+    def as_half(name: str) -> str:
+        if name in half_name or not name:
+            return half_name.get(name, name)
+        if name not in tensors:
+            half_name[name] = name + HALF_SUFFIX
+            nodes.append(_cast(name, half_name[name], TensorProto.FLOAT16))
+        elif tensors[name].data_type != TensorProto.FLOAT:
+            half_name[name] = name
+        elif readers[name] == 1:
+            half_name[name] = name
+            tensors[name].CopyFrom(_half_tensor(tensors[name], name))
+        else:
+            half_name[name] = name + HALF_SUFFIX
+            graph.initializer.append(_half_tensor(tensors[name], half_name[name]))
+        return half_name[name]
+
+    for node in graph.node:
+        casts = []
+        if node.output[0] in network:
+            data = _data_inputs(node)
+            node.input[:data] = [as_half(name) for name in node.input[:data]]
+            for index, name in enumerate(node.output):
+                half_name[name] = name + HALF_SUFFIX if name in read_as_float else name
+                if name in read_as_float:
+                    node.output[index] = half_name[name]
+                    casts.append(_cast(half_name[name], name, TensorProto.FLOAT))
+        nodes += [node, *casts]
+    _replace_nodes(graph, nodes)
+
+
+def restore_float(proto: onnx.ModelProto) -> None:
+    """Edit a file so that everything FP16 in it is FP32. Weights stay as they were rounded."""
+    graph = proto.graph
+    embedded = [attribute.t for node in graph.node for attribute in node.attribute]
+    for tensor in [*graph.initializer, *embedded]:
+        if tensor.data_type == TensorProto.FLOAT16:
+            values = numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for value in [*graph.input, *graph.output]:
+        value.type.tensor_type.elem_type = TensorProto.FLOAT
+    del graph.value_info[:]
+    for node in graph.node:
+        if node.op_type == "Cast" and helper.get_node_attr_value(node, "to") == TensorProto.FLOAT16:
+            node.CopyFrom(_cast(node.input[0], node.output[0], TensorProto.FLOAT))
+
+
+def simulate_half(proto: onnx.ModelProto) -> None:
+    """Edit an FP32 file so that it rounds what `convert_to_half` would store in FP16."""
+    graph = proto.graph
+    network = _network_values(graph)
+    rounded: dict[str, str] = {}
+    nodes = []
+    tensors = {tensor.name: tensor.data_type for tensor in graph.initializer}
+    for node in graph.node:
+        in_network = node.output[0] in network
+        for index, name in enumerate(node.input[: _data_inputs(node)]):
+            if (
+                name
+                and (in_network or name in network)
+                and tensors.get(name, 1) == TensorProto.FLOAT
+            ):
+                if name not in rounded:
+                    rounded[name] = f"{name}/rounded"
+                    nodes.append(_cast(name, f"{name}/narrowed", TensorProto.FLOAT16))
+                    nodes.append(_cast(f"{name}/narrowed", rounded[name], TensorProto.FLOAT))
+                node.input[index] = rounded[name]
+        nodes.append(node)
+    _replace_nodes(graph, nodes)
+
+
+def _network_values(graph: onnx.GraphProto) -> set[str]:
+    """The outputs of every convolution, and of every node whose data reaches one."""
+    needed: set[str] = set()
+    values: set[str] = set()
+    for node in reversed(graph.node):
+        if node.op_type == "Conv" or (needed & set(node.output) and node.op_type != "Cast"):
+            values.update(node.output)
+            needed.update(node.input[: _data_inputs(node)])
+    return values
+
+
+def _data_inputs(node: onnx.NodeProto) -> int:
+    """How many leading inputs are data; the rest are shapes, indices or FP32 scales."""
+    return 1 if node.op_type in ("Reshape", "Resize", "Slice", "Split") else len(node.input)
+
+
+def _half_tensor(tensor: TensorProto, name: str) -> TensorProto:
+    values = numpy_helper.to_array(tensor)
+    if (largest := np.abs(values).max(initial=0)) > FP16_MAX:
+        raise ModelError(f"Tensor {name} holds {largest:.3g}, past FP16. Use --precision fp32.")
+    return numpy_helper.from_array(values.astype(np.float16), name)
+
+
+def _cast(source: str, target: str, dtype: int) -> onnx.NodeProto:
+    return helper.make_node("Cast", [source], [target], f"{target}/cast", to=dtype)
+
+
+def _replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+    copies = onnx.GraphProto(node=nodes)
+    del graph.node[:], graph.value_info[:]
+    graph.node.extend(copies.node)
+    used = {name for node in graph.node for name in node.input}
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in used:
+            del graph.initializer[index]

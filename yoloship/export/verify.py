@@ -1,0 +1,91 @@
+"""`yoloship parity`: prove that artefacts give their source's results."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from yoloship.errors import ModelError
+from yoloship.export.report import ParityReport, Stage
+from yoloship.export.sources import Source, open_source
+from yoloship.export.verifier import Verifier
+from yoloship.files import PathLike, sha256_of
+from yoloship.runtime.artefacts import artefact_kind, onnx_beside, read_manifest
+from yoloship.runtime.manifest import Canvas, Manifest, Size
+from yoloship.runtime.onnx_file import describe
+from yoloship.runtime.options import ModelOptions
+
+
+def parity(
+    model: PathLike,
+    artefacts: Sequence[PathLike] | PathLike = (),
+    *,
+    data: PathLike | None = None,
+    images: PathLike | None = None,
+    size: Size | None = None,
+    cfg: PathLike | None = None,
+    names: PathLike | None = None,
+    anchors: PathLike | None = None,
+    manifest: PathLike | None = None,
+) -> ParityReport:
+    """Compare the fused model and each ONNX file or engine with `model` as it came.
+
+    Each artefact is checked at its own size. With none given, a temporary ONNX file is checked.
+    """
+    options = ModelOptions(size, cfg, names, anchors)
+    pictures = sample_images(data, images)
+    paths = [
+        Path(path) for path in (artefacts if isinstance(artefacts, list | tuple) else [artefacts])
+    ]
+    if not paths:
+        source = open_source(model, options)
+        verifier = Verifier(source, pictures)
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "temporary.onnx")).write_bytes(_described_onnx(source))
+            stage = verifier.onnx_stage(path, Path(path.name))
+        return ParityReport(source.description, (*verifier.fused_stages(), stage))
+
+    verifiers: dict[Canvas, Verifier] = {}
+    stages: list[Stage] = []
+    for path in paths:
+        if artefact_kind(path) == "graph":
+            raise ModelError(f"{path}: parity checks .onnx and .engine files against MODEL.")
+        described = read_manifest(path, ModelOptions(size=size, manifest=manifest))
+        if described.canvas not in verifiers:
+            source = open_source(model, replace(options, size=described.canvas))
+            verifiers[described.canvas] = Verifier(source, pictures)
+            stages += verifiers[described.canvas].fused_stages()
+        stages += _artefact_stages(verifiers[described.canvas], path, described, manifest)
+    return ParityReport(source.description, tuple(stages))
+
+
+def sample_images(data: PathLike | None, images: PathLike | None) -> list[Path]:
+    if data is None:
+        return []
+    from yoloship.data.load import image_paths
+
+    return image_paths(data, images)
+
+
+def _described_onnx(source: Source) -> bytes:
+    describe(proto := source.onnx(), source.manifest)
+    return bytes(proto.SerializeToString())
+
+
+def _artefact_stages(
+    verifier: Verifier, path: Path, manifest: Manifest, given_onnx: PathLike | None
+) -> list[Stage]:
+    if artefact_kind(path) == "onnx":
+        return [verifier.onnx_stage(path, path)]
+    engine = verifier.engine_stage(path, manifest, path)
+    origin = Path(given_onnx or onnx_beside(path))
+    if manifest.engine and not (
+        origin.is_file() and sha256_of(origin) == manifest.engine.onnx_sha256
+    ):
+        if engine.status == "built, not run":
+            raise ModelError(
+                f"{path}: nothing here can run it, and {origin}, which would be checked instead, "
+                "is absent or not the file that it was built from."
+            )
+        return [engine]
+    return [verifier.onnx_stage(origin, origin), engine]

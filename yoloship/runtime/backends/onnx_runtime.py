@@ -1,0 +1,124 @@
+"""Run an ONNX file with ONNX Runtime, on the CPU or on our CUDA stream."""
+
+import os
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is on unless this precedes the import
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from yoloship.errors import DeviceError, ModelError
+from yoloship.extras import install_command, require
+from yoloship.runtime.artefacts import open_onnx
+from yoloship.runtime.backends.checks import check_precision, check_shapes
+from yoloship.runtime.decode import Floats
+from yoloship.runtime.devices import choose_gpu
+from yoloship.runtime.gpu.interface import Cuda, DeviceArray
+from yoloship.runtime.manifest import Manifest, Precision
+from yoloship.runtime.options import ModelOptions
+from yoloship.runtime.pipeline import HostPipeline, Pipeline
+
+CUDA_PROVIDER = "CUDAExecutionProvider"
+_DTYPES = {"tensor(float)": np.dtype(np.float32), "tensor(float16)": np.dtype(np.float16)}
+
+
+def open_pipeline(
+    path: Path, options: ModelOptions, device: str, precision: Precision | None
+) -> Pipeline:
+    has_cuda = CUDA_PROVIDER in onnxruntime.get_available_providers()
+    gpu = choose_gpu(device, backend_has_gpu=has_cuda)
+    if gpu and not has_cuda:
+        raise DeviceError(
+            f"An ONNX file needs onnxruntime-gpu to run on {device}. "
+            f"Uninstall onnxruntime, then run {install_command('ort-gpu')}."
+        )
+    proto, manifest = open_onnx(path, options)
+    check_precision(manifest, precision, path)
+    if gpu is None:
+        return HostPipeline(CpuNetwork(proto, manifest, path))
+    open_on_gpu = require("yoloship.runtime.gpu.pipeline").open_on_gpu
+    return open_on_gpu(gpu, lambda cuda: CudaNetwork(proto, manifest, path, cuda))
+
+
+def open_session(
+    proto: onnx.ModelProto,
+    origin: object,
+    provider: Any = "CPUExecutionProvider",
+    *,
+    literal: bool = False,
+) -> Any:
+    """`literal` runs the graph as written, for comparisons that need every value."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    # Idle workers would otherwise spin on the cores that letterbox and NMS need.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if literal:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        session = onnxruntime.InferenceSession(proto.SerializeToString(), options, [provider])
+    except Exception as error:  # its errors share no narrower base class
+        raise ModelError(f"{origin}: ONNX Runtime cannot load it: {error}") from error
+    session.disable_fallback()
+    return session
+
+
+class _Network:
+    backend = "onnxruntime"
+
+    def __init__(self, session: Any, manifest: Manifest, origin: object) -> None:
+        self.manifest = manifest
+        self._session = session
+        self._tensors = [*session.get_inputs(), *session.get_outputs()]
+        if manifest.levels:  # a foreign file's manifest was read from these very shapes
+            check_shapes(manifest, [tensor.shape for tensor in self._tensors], origin)
+        self.input_dtype, self.output_dtype = (_DTYPES[tensor.type] for tensor in self._tensors[:2])
+
+
+class CpuNetwork(_Network):
+    def __init__(
+        self, proto: onnx.ModelProto, manifest: Manifest, origin: object, *, literal: bool = False
+    ) -> None:
+        super().__init__(open_session(proto, origin, literal=literal), manifest, origin)
+
+    def run(self, batch: Floats) -> list[Floats]:
+        feed = {self._tensors[0].name: batch.astype(self.input_dtype, copy=False)}
+        return list(self._session.run(None, feed))
+
+
+class CudaNetwork(_Network):
+    def __init__(
+        self, proto: onnx.ModelProto, manifest: Manifest, origin: object, cuda: Cuda
+    ) -> None:
+        onnxruntime.preload_dlls()
+        settings = {"device_id": cuda.ordinal, "user_compute_stream": cuda.stream, "use_tf32": 0}
+        provider = CUDA_PROVIDER, {key: str(value) for key, value in settings.items()}
+        session = open_session(proto, origin, provider)
+        if session.get_providers()[0] != CUDA_PROVIDER:  # it falls back with only a warning
+            raise DeviceError(
+                f"{origin}: ONNX Runtime's CUDA provider did not load; check its CUDA and cuDNN "
+                "libraries, or ask for device cpu."
+            )
+        super().__init__(session, manifest, origin)
+        self._ordinal = cuda.ordinal
+
+    def bind(self, images: DeviceArray, outputs: Sequence[DeviceArray], stream: int) -> "_Slot":
+        binding = self._session.io_binding()
+        for tensor, array in zip(self._tensors, [images, *outputs], strict=True):
+            bind = binding.bind_input if array is images else binding.bind_output
+            bind(tensor.name, "cuda", self._ordinal, array.dtype.type, array.shape, array.address)
+        return _Slot(self._session, binding)
+
+
+class _Slot:
+    capturable = False  # ONNX Runtime aborts inside another's capture
+
+    def __init__(self, session: Any, binding: Any) -> None:
+        self._session, self._binding = session, binding
+
+    def enqueue(self, stream: int) -> None:
+        self._session.run_with_iobinding(self._binding)  # on the stream it was created with

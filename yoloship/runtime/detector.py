@@ -1,0 +1,110 @@
+"""The public way to run any model."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, overload
+
+from yoloship.errors import YoloshipError
+from yoloship.extras import explain_missing_extras
+from yoloship.files import PathLike
+from yoloship.runtime.backends import open_pipeline
+from yoloship.runtime.detections import Detections, Settings
+from yoloship.runtime.images import GpuImage, HostImage
+from yoloship.runtime.manifest import Precision, Size
+from yoloship.runtime.options import ModelOptions
+from yoloship.runtime.pipeline import Pipeline
+from yoloship.runtime.probe import check_probe
+
+log = logging.getLogger(__name__)
+
+
+class Detector:
+    """Finds objects with a checkpoint, a weight file, an ONNX file or an engine.
+
+    It is safe to call from any thread. `device` is auto, cpu, cuda or cuda:N: one that is named is
+    used, or this fails. `precision="fp16"` runs a checkpoint in half precision on a GPU. The other
+    arguments say what a file does not; see `ModelOptions`.
+    """
+
+    def __init__(
+        self,
+        model: PathLike,
+        *,
+        device: str = "auto",
+        precision: Precision | None = None,
+        size: Size | None = None,
+        cfg: PathLike | None = None,
+        names: PathLike | None = None,
+        anchors: PathLike | None = None,
+        manifest: PathLike | None = None,
+    ) -> None:
+        options = ModelOptions(size, cfg, names, anchors, manifest)
+        with explain_missing_extras():
+            pipeline = open_pipeline(model, options, device, precision)
+        try:
+            check_probe(pipeline, model)
+        except BaseException:
+            pipeline.close()
+            raise
+        self._pipeline: Pipeline | None = pipeline
+        self._lock = threading.Lock()
+        self.manifest, self.names = pipeline.manifest, pipeline.manifest.names
+        self.backend, self.device = pipeline.backend, pipeline.device
+        self.device_name = pipeline.device_name
+        log.info("%s: %s", model, self)
+
+    def __str__(self) -> str:
+        manifest = self.manifest
+        return f"{self.backend} on {self.device_name}, {manifest.precision}, size {manifest.canvas}"
+
+    @overload
+    def __call__(self, images: list[Any], **thresholds: Any) -> list[Detections]: ...
+    @overload
+    def __call__(self, images: HostImage | GpuImage, **thresholds: Any) -> Detections: ...
+    def __call__(self, images: Any, **thresholds: Any) -> Detections | list[Detections]:
+        """Detect in a path, bytes, a PIL image, or a BGR array on the host or the GPU.
+
+        A list gives a list. The thresholds (`conf`, `iou`, ...) are the fields of `Settings`.
+        """
+        settings = Settings(**thresholds)
+        if isinstance(images, list | tuple):
+            return self.detect(images, settings)
+        return self.detect([images], settings)[0]
+
+    def detect(
+        self, images: Sequence[HostImage | GpuImage], settings: Settings
+    ) -> list[Detections]:
+        """Any number of images, in batches as large as the model takes."""
+        step = self.manifest.batch.max
+        found = []
+        for start in range(0, len(images), step):
+            with self._lock:
+                found += self._open().detect(images[start : start + step], settings)
+        return found
+
+    def time_stages(self, images: Sequence[Any], settings: Settings) -> dict[str, float]:
+        """Seconds that each stage takes on one batch, waiting for the device after each."""
+        with self._lock:
+            return self._open().time_stages(images, settings)
+
+    def close(self) -> None:
+        """Free the model and its GPU memory."""
+        with self._lock:
+            pipeline, self._pipeline = self._pipeline, None
+            if pipeline is not None:
+                pipeline.close()
+
+    def __enter__(self) -> "Detector":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def _open(self) -> Pipeline:
+        if self._pipeline is None:
+            raise YoloshipError("This Detector is closed.")
+        return self._pipeline

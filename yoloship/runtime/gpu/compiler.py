@@ -1,0 +1,34 @@
+"""Compile a Python kernel for a named GPU. No device is needed."""
+
+import functools
+import re
+from collections.abc import Callable
+
+import numba
+import numpy as np
+from cuda.core import Program, ProgramOptions
+from numba import cuda
+
+from yoloship.runtime.gpu.arguments import Signature
+
+REGISTERS = 64  # the most with which a block of 1,024 threads fits every GPU
+
+
+def compile_ptx(kernel: Callable[..., None], signature: Signature, arch: tuple[int, int]) -> str:
+    def numba_type(form: str, dtype: str) -> object:
+        item = getattr(numba.types, np.dtype(dtype).name)
+        return {"pointer": numba.types.CPointer(item), "array": item[::1], "scalar": item}[form]
+
+    arguments = (numba_type(*argument) for argument in signature)
+    return str(cuda.compile_ptx(kernel, numba.types.void(*arguments), cc=arch)[0])
+
+
+@functools.cache
+def compile_cubin(
+    kernel: Callable[..., None], signature: Signature, arch: tuple[int, int]
+) -> tuple[bytes, str]:
+    """Machine code and its entry point. An older driver would refuse a newer toolkit's PTX."""
+    ptx = compile_ptx(kernel, signature, arch)
+    (entry,) = re.findall(r"\.entry\s+(\w+)", ptx)
+    options = ProgramOptions(arch="sm_{}{}".format(*arch), max_register_count=REGISTERS)
+    return bytes(Program(ptx, "ptx", options).compile("cubin").code), entry

@@ -1,0 +1,71 @@
+"""A structured picture, and a few outputs for it that expose an engine gone grossly wrong."""
+
+import numpy as np
+
+from yoloship.errors import ParityError
+from yoloship.runtime.decode import Floats
+from yoloship.runtime.images import Pixels
+from yoloship.runtime.letterbox import letterbox_batch
+from yoloship.runtime.manifest import Canvas, Manifest, Probe
+from yoloship.runtime.pipeline import Pipeline
+
+PROBE_VALUES = 128
+GROSS_ERROR = 0.1
+_SHAPES = 24
+
+
+def structured_picture(canvas: Canvas, variant: int = 0) -> Pixels:
+    """Gradients under striped ellipses and blocks of many sizes.
+
+    Stored probes depend on variant 0 never changing, so it uses no random generator.
+    """
+    y = np.linspace(0, 1, canvas.height)[:, None]
+    x = np.linspace(0, 1, canvas.width)[None, :]
+    picture = np.stack(np.broadcast_arrays(x, y, 1 - x * y), axis=2) * 0.6 + 0.2
+    # Multiples of irrational numbers spread evenly over 0 to 1.
+    steps = np.sqrt([2, 3, 5, 7, 11, 13, 17])
+    for shape in range(_SHAPES):
+        centre_x, centre_y, width, height, *colour = (1 + shape + variant * _SHAPES) * steps % 1
+        reach = 0.3 / (1 + shape / 4)
+        across = np.abs(x - centre_x) / (reach * (0.3 + width))
+        down = np.abs(y - centre_y) / (reach * (0.3 + height))
+        inside = across**2 + down**2 < 1 if shape % 2 else (across < 1) & (down < 1)
+        rows, columns = np.nonzero(inside)
+        stripes = 0.85 + 0.15 * np.sin((rows * height + columns * width) / 2)
+        picture[rows, columns] = stripes[:, None] * colour
+    return (picture * 255).astype(np.uint8)
+
+
+def probe_input(manifest: Manifest) -> Floats:
+    return letterbox_batch([structured_picture(manifest.canvas)], manifest)[0]
+
+
+def make_probe(outputs: list[Floats], limit: float) -> Probe:
+    """Sample a verified source's outputs for `probe_input`; `limit` is parity's own."""
+    values = _flat(outputs)
+    positions = np.sort(np.random.default_rng(0).integers(len(values), size=PROBE_VALUES))
+    sampled = values[positions].tolist()
+    return Probe(tuple(positions.tolist()), tuple(sampled), max(GROSS_ERROR, 2 * limit))
+
+
+def check_probe(pipeline: Pipeline, origin: object) -> None:
+    if (record := pipeline.manifest.engine) is None:
+        return
+    found = _flat([output[0] for output in pipeline.run_network(probe_input(pipeline.manifest))])
+    error = relative_error(found[list(record.probe.positions)], np.array(record.probe.values))
+    if not error <= record.probe.limit:
+        raise ParityError(
+            f"{origin}: on this GPU its outputs differ from its source's by {error:.3g} "
+            f"(limit {record.probe.limit:.3g}). Export it again here, or with --precision fp32."
+        )
+
+
+def relative_error(found: np.ndarray, reference: np.ndarray, unit: np.ndarray | float = 1) -> float:
+    """max |difference| / (|reference| + unit); infinite if either side is not finite."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        error = float(np.max(np.abs(found - reference) / (np.abs(reference) + unit)))
+    return error if np.isfinite(error) else np.inf
+
+
+def _flat(outputs: list[Floats]) -> Floats:
+    return np.concatenate([output.ravel() for output in outputs])

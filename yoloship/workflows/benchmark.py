@@ -1,0 +1,103 @@
+"""`yoloship bench`: time a model end to end and stage by stage."""
+
+import time
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from yoloship.errors import YoloshipError
+from yoloship.files import PathLike
+from yoloship.runtime.detections import Settings
+from yoloship.runtime.detector import Detector
+from yoloship.runtime.images import load_image
+from yoloship.runtime.manifest import Canvas
+from yoloship.runtime.probe import structured_picture
+
+DEFAULT_FRAME = Canvas(1920, 1080)
+WARM_UP_RUNS = 5
+
+
+class Percentiles(Struct, frozen=True):
+    """Milliseconds for one batch."""
+
+    p50: float
+    p90: float
+    p99: float
+
+    @classmethod
+    def of(cls, seconds: list[float]) -> "Percentiles":
+        return cls(*np.percentile(np.array(seconds) * 1000, [50, 90, 99]).round(4).tolist())
+
+
+class BenchReport(Struct, frozen=True):
+    backend: str
+    device: str
+    precision: str
+    size: str
+    frame: str
+    batch: int
+    runs: int
+    detections: int  # in one frame
+    stages: dict[str, Percentiles]  # each waited for in turn, so they can sum to over end to end
+    end_to_end: Percentiles  # a frame in host memory to boxes in host memory
+    images_per_second: float
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(msgspec.to_builtins(self))
+
+    def __str__(self) -> str:
+        rows = {**self.stages, "end to end": self.end_to_end}
+        return "\n".join(
+            [
+                f"{self.backend} on {self.device}, {self.precision}, size {self.size}, batch "
+                f"{self.batch}, {self.frame} frame with {self.detections} boxes, {self.runs} runs",
+                f"{'ms':<12}{'p50':>10}{'p90':>10}{'p99':>10}",
+                *(
+                    f"{name:<12}{t.p50:>10.3f}{t.p90:>10.3f}{t.p99:>10.3f}"
+                    for name, t in rows.items()
+                ),
+                f"{self.images_per_second:.1f} images a second",
+            ]
+        )
+
+
+def bench(
+    model: PathLike,
+    *,
+    batch: int = 1,
+    runs: int = 50,
+    source: PathLike | None = None,
+    conf: float = Settings.conf,
+    **model_options: Any,
+) -> BenchReport:
+    """Time `source`, or a generated 1080p frame. `model_options` go to `Detector`."""
+    if runs < 1:
+        raise YoloshipError(f"runs must be at least 1, not {runs}.")
+    frame = structured_picture(DEFAULT_FRAME) if source is None else load_image(source)
+    settings = Settings(conf)
+    with Detector(model, **model_options) as detector:
+        detector.manifest.batch.check(batch)
+        frames = [frame.copy() for _ in range(batch)]  # one array would stay in the cache
+        for _ in range(WARM_UP_RUNS):
+            found = detector.detect(frames, settings)
+        totals = []
+        for _ in range(runs):
+            start = time.perf_counter()
+            detector.detect(frames, settings)
+            totals.append(time.perf_counter() - start)
+        stages = [detector.time_stages(frames, settings) for _ in range(runs)]
+    return BenchReport(
+        backend=detector.backend,
+        device=detector.device_name,
+        precision=detector.manifest.precision,
+        size=str(detector.manifest.canvas),
+        frame=f"{frame.shape[1]}x{frame.shape[0]}",
+        batch=batch,
+        runs=runs,
+        detections=len(found[0]),
+        stages={name: Percentiles.of([run[name] for run in stages]) for name in stages[0]},
+        end_to_end=Percentiles.of(totals),
+        images_per_second=round(batch * runs / sum(totals), 2),
+    )

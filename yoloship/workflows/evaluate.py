@@ -1,0 +1,68 @@
+"""`yoloship eval`: COCO metrics of any artefact, through the one runtime."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from tqdm import tqdm
+
+from yoloship.data.classes import match_classes
+from yoloship.data.load import open_dataset
+from yoloship.data.metrics import Evaluator, Metrics
+from yoloship.files import PathLike
+from yoloship.runtime.detections import Settings
+from yoloship.runtime.detector import Detector
+from yoloship.runtime.sources import read_batches
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    model: PathLike,
+    data: PathLike,
+    *,
+    split: str | None = None,
+    images: PathLike | None = None,
+    conf: float | None = None,
+    iou: float | None = None,
+    **model_options: Any,
+) -> Metrics:
+    """Score a split (by default the validation one). `model_options` go to `Detector`."""
+    labelled = open_dataset(data, images).evaluation_split(split)
+    with Detector(model, **model_options) as detector:
+        preset = Settings.for_evaluation(detector.manifest)
+        settings = replace(
+            preset,
+            conf=preset.conf if conf is None else conf,
+            iou=preset.iou if iou is None else iou,
+        )
+        log.info(
+            "Split %s, %s, every class over %g, NMS at IoU %g, at most %d boxes",
+            *(
+                labelled.name,
+                detector.manifest.resize,
+                settings.conf,
+                settings.iou,
+                settings.max_detections,
+            ),
+        )
+        data_class = match_classes(detector.names, labelled.names)
+        evaluator = Evaluator(labelled)
+        paths = tqdm(
+            [sample.path for sample in labelled.samples], "eval", leave=False, disable=None
+        )
+        index = 0
+        for frames in read_batches(paths, detector.manifest.batch.max):
+            for frame in frames:
+                if frame.error:  # scoring the rest would give a figure that compares with nothing
+                    raise frame.error
+            pictures = [frame.pixels for frame in frames if frame.pixels is not None]
+            for found in detector.detect(pictures, settings):
+                evaluator.add(
+                    index, replace(found, class_id=data_class[found.class_id], names=labelled.names)
+                )
+                index += 1
+    return evaluator.result()
+
+
+eval = evaluate
