@@ -57,7 +57,8 @@ def load_checkpoint(path: Path) -> Model:
             }
             model = Model(graph, weights, manifest, darknet)
             check_model(model)
-        except (msgspec.DecodeError, ModelError) as error:
+        # NumPy has no bfloat16, hence the TypeError.
+        except (msgspec.DecodeError, ModelError, TypeError) as error:
             raise ModelError(f"{path}: damaged checkpoint: {error}") from error
     return model
 

@@ -70,7 +70,8 @@ class ModelReport:
         }
 
     def __str__(self) -> str:
-        lines = [
+        lines = [f"{'model':<14}{self.source} ({self.format})"]
+        lines += [
             textwrap.fill(value, 100, initial_indent=f"{label:<14}", subsequent_indent=" " * 14)
             for label, value in self._facts()
         ]
@@ -91,7 +92,6 @@ class ModelReport:
         padding = f" with grey {manifest.pad_value}" if manifest.resize == "letterbox" else ""
         score = "objectness x class" if manifest.score_rule == "product" else "objectness alone"
         facts = [
-            ("model", f"{self.source} ({self.format})"),
             ("architecture", manifest.architecture),
             ("classes", f"{len(names)}: {', '.join(names[:MAX_LISTED_NAMES])}{more}"),
             ("input", f"{manifest.canvas} RGB, {manifest.resize}{padding}"),

@@ -1,5 +1,6 @@
 """Darknet .weights files: a header, then float32 values with no names, shapes or checksum."""
 
+import logging
 import math
 import re
 import struct
@@ -20,6 +21,8 @@ _VERSION = struct.Struct("<iii")
 # What Darknet appends to the cfg's name when it saves weights, and backbone files' habit.
 _ENDING = re.compile(r"(_(final|best|last|ema|\d+))?\.(weights|backup)$|\.conv\.\d+$", re.I)
 
+log = logging.getLogger(__name__)
+
 
 def is_darknet_name(path: Path) -> bool:
     return bool(_ENDING.search(path.name))
@@ -37,6 +40,7 @@ def find_cfg(weights: Path) -> Path:
             if path.stem.lower() == stem.lower():
                 return path
     if len(found) == 1:
+        log.info("Layers from %s, the only cfg beside the weights.", found[0])
         return found[0]
     raise ModelError(
         f"{weights}: Darknet weights need their .cfg, and there is no {weights.stem}.cfg beside "

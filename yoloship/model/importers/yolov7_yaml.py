@@ -225,7 +225,8 @@ def read_yaml(
         module = "row"
         try:
             row = msgspec.convert(written, _Row)
-            module, inputs = row.module[:80], resolve_sources(results, row.sources)
+            module = row.module[:80]
+            inputs = resolve_sources(results, row.sources)
             if module in HEADS:
                 if index + 1 < len(rows):
                     raise ModelError("the head must be the last row")
@@ -296,7 +297,7 @@ def _load(path: Path) -> tuple[_Document, list[int]]:
     try:
         _check_nesting(path, yaml.parse(text, loader_type))
         loader = loader_type(text)
-        root = loader.get_single_node()
+        root: Any = loader.get_single_node()
         content = loader.construct_document(root) if root else None
     except (yaml.YAMLError, ValueError) as error:
         raise ModelError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from error

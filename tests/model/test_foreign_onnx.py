@@ -1,0 +1,105 @@
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+
+from tests.model.samples import write_text
+from yoloship import Detector
+from yoloship.errors import ModelError
+from yoloship.export import export
+from yoloship.runtime.foreign_onnx import adopt
+from yoloship.runtime.manifest import BatchRange
+from yoloship.runtime.options import NO_OPTIONS, ModelOptions
+
+DECODE = """
+    logits = Conv <strides = [8, 8]> (images, kernel)
+    flat = Reshape (logits, shape)
+    raw = Transpose <perm = [0, 2, 1]> (flat)
+    activated = Sigmoid (raw)
+    output = Mul (activated, grid)
+"""
+
+
+def write_onnx(
+    folder, images="float[1,3,32,64] images", outputs=None, body=DECODE, fields=7, rows=32
+):
+    """One level, with a constant grid of `rows` cells as in upstream's files."""
+    kind = images.partition("[")[0]
+    outputs = outputs or f"{kind}[1,{rows},{fields}] output"
+    header = '<ir_version: 8, opset_import: ["" : 13]>'
+    proto = onnx.parser.parse_model(f"{header} g ({images}) => ({outputs}) {{{body}}}")
+    dtype = np.float16 if kind == "float16" else np.float32
+    constants = {
+        "kernel": np.random.default_rng(0).normal(0, 0.1, (fields, 3, 8, 8)).astype(dtype),
+        "shape": np.array([0, fields, -1]),
+        "grid": np.tile([60, 30, 9, 9] + [1] * (fields - 4), (1, rows, 1)).astype(dtype),
+    }
+    proto.graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in constants.items())
+    onnx.save(proto, folder / "theirs.onnx")
+    return folder / "theirs.onnx"
+
+
+def test_the_decoded_output_is_kept_and_described(tmp_path):
+    path = write_onnx(tmp_path, outputs="float[1,7,4,8] logits, float[1,32,7] output")
+    names = write_text(tmp_path / "names.txt", "cat\ndog")
+
+    proto, manifest = adopt(path, ModelOptions(names=names))
+
+    assert [value.name for value in proto.graph.output] == ["output"]
+    assert (manifest.layout, manifest.levels, manifest.names) == ("decoded", (), ("cat", "dog"))
+    assert (str(manifest.canvas), manifest.batch) == ("64x32", BatchRange(1, 1, 1))
+
+
+def test_f8_one_class_scores_by_objectness(tmp_path):
+    assert adopt(write_onnx(tmp_path, fields=6), NO_OPTIONS)[1].score_rule == "objectness"
+
+
+def test_f9_dynamic_axes_are_fixed_to_a_size_at_which_the_file_runs(tmp_path):
+    path = write_onnx(tmp_path, "float[batch,3,height,width] images", "float[batch,a,y] output")
+
+    _, manifest = adopt(path, ModelOptions(size="64x32"))
+
+    assert manifest.batch.dynamic
+    assert manifest.output_shapes == [(32, 7)]
+    with pytest.raises(ModelError, match=r"does not run at size 640x640.*--size"):
+        adopt(path, NO_OPTIONS)
+
+
+# The export is FP32, so it differs from a float16 file by that type's step below 64 pixels.
+@pytest.mark.parametrize(("kind", "pixels"), [("float", 1e-3), ("float16", 2**-5)])
+def test_an_adopted_file_detects_and_exports_with_the_same_boxes(tmp_path, kind, pixels):
+    path = write_onnx(tmp_path, f"{kind}[1,3,32,64] images")
+    image = np.random.default_rng(0).integers(0, 256, (32, 64, 3), np.uint8)
+
+    export(path, "onnx", out=tmp_path / "ours.onnx")
+
+    with Detector(path) as theirs, Detector(tmp_path / "ours.onnx") as ours:
+        expected, found = theirs(image, conf=0.1), ours(image, conf=0.1)
+    assert len(expected) > 0
+    np.testing.assert_allclose(found.xyxy, expected.xyxy, atol=pixels)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"outputs": "float[1,6,42] output"}, "YOLOv8-style"),
+        ({"outputs": "float[1,7,4,8] logits"}, "raw heads"),
+        ({"outputs": "float[1,32,7] output, float[1,32,8,16] masks"}, "segmentation model"),
+        ({"body": DECODE.replace("activated, grid", "activated, raw")}, "pose"),
+        ({"body": DECODE + "kept = NonMaxSuppression (output, output)"}, "end2end"),
+        ({"body": DECODE + "kept = EfficientNMS_TRT (output, output)"}, "end2end"),
+        ({"images": "float[1,32,64,3] images"}, r"one float image \[batch, 3, height, width\]"),
+    ],
+)
+def test_other_graphs_are_refused_by_name(tmp_path, changes, message):
+    with pytest.raises(ModelError, match=f"theirs.onnx: .*{message}"):
+        adopt(write_onnx(tmp_path, **changes), NO_OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"size": 64}, "size 64x32 only"), ({"anchors": "a.txt"}, "--anchors does not apply")],
+)
+def test_options_that_disagree_with_the_file_are_refused(tmp_path, options, message):
+    with pytest.raises(ModelError, match=message):
+        adopt(write_onnx(tmp_path), ModelOptions(**options))
