@@ -103,6 +103,9 @@ class DriverCuda:
         strides = view.strides or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         return BorrowedArray(view.ptr, shape, tuple(strides), np.dtype(view.dtype), (array, view))
 
+    def zero(self, target: DeviceArray) -> None:
+        _call(driver.cuMemsetD8Async, target.address, 0, target.nbytes, self._stream)
+
     def upload(self, target: DeviceArray, pinned: np.ndarray) -> None:
         source = pinned.ctypes.data
         _call(driver.cuMemcpyHtoDAsync, target.address, source, target.nbytes, self._stream)
