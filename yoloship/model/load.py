@@ -128,11 +128,11 @@ def _open(
             model = with_names_beside(model, path, cfg)
     elif kind == "PyTorch":
         model = read_torch_weights(path, options)
-        if canvas is None:
-            log_default_canvas(path, model.manifest.canvas)
     else:
         model = load_checkpoint(path)
 
+    if canvas is None and kind in ("PyTorch", "YOLOv7 YAML"):
+        log_default_canvas(path, model.manifest.canvas)
     if options.anchors is not None:
         model = with_anchors(model, options.anchors)
     names = renamed(model.manifest, options.names).names
