@@ -1,6 +1,5 @@
 """Turn a reader's entries into samples: measure each image, then check all boxes at once."""
 
-import os
 from array import array
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,16 +12,15 @@ from tqdm import tqdm
 
 from yoloship.data.faults import Fault, Kind, unreadable
 from yoloship.data.formats.source import Entry, Source
+from yoloship.data.headers import size_if_whole
 from yoloship.data.records import Sample, Split
 from yoloship.errors import ImageError
-from yoloship.runtime.images import image_size, load_image
 
 ROUNDING = 1e-5  # share of a side that six written decimals can explain; clipped without a report
 # Past these shares the cause is the dataset's layout or convention, not a slip here and there.
 MAX_UNUSABLE_SHARE = 0.5
 MAX_MISPLACED_SHARE = 0.25
 MIN_MISPLACED_COUNT = 5
-_END_MARKERS = (b"\xff\xd9", b"\x60\x82")  # JPEG's EOI; the checksum of PNG's IEND
 _PLACE, _CLASS, _BOX, _AREA, _CROWD, _DIFFICULT, _COLUMNS = 0, 1, slice(2, 6), 6, 7, 8, 9
 
 Table = NDArray[np.float64]  # (boxes, _COLUMNS): every `Row` of a split
@@ -80,7 +78,7 @@ def _measured(
             faults.append(Fault(kind, entry.file, None, f"{entry.image} {cause}"))
             continue
         try:
-            size = _size_if_whole(entry.image)
+            size = size_if_whole(entry.image)
         except ImageError as error:
             faults.append(unreadable(Kind.UNUSABLE_IMAGE, entry.image, error))
             continue
@@ -92,16 +90,6 @@ def _measured(
         images.append(Entry(entry.image, entry.file, size=size))
     table = np.array(values).reshape(-1, _COLUMNS)
     return images, table, np.repeat(np.arange(len(images)), counts)
-
-
-def _size_if_whole(image: Path) -> tuple[int, int]:
-    """Decodes only a file that lacks an end marker, so a cut-off one cannot stop a training."""
-    size = image_size(image)
-    with image.open("rb", buffering=0) as file:
-        file.seek(-2, os.SEEK_END)
-        if file.read() not in _END_MARKERS:
-            load_image(image)
-    return size
 
 
 def _size_conflict(entry: Entry, size: tuple[int, int]) -> str:

@@ -3,13 +3,14 @@
 import hashlib
 import logging
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from yoloship.data.checks import read_split
 from yoloship.data.faults import Fault, stop_if_fatal, summarise
 from yoloship.data.formats.layout import WHOLE, canonical_split
 from yoloship.data.formats.source import Source
-from yoloship.data.records import Sample, Split
+from yoloship.data.records import Split
 from yoloship.errors import DataError
 
 HELD_OUT_SHARE = 0.2
@@ -88,7 +89,7 @@ class Dataset:
     def _training_part(self, name: str) -> Split:
         pool = self._checked(self._pool() or WHOLE)
         if held_out_name := self._held_out_name():
-            held_out = self._held_out(pool)
+            held_out = self._held_out
             if name == held_out_name:
                 logger.warning(
                     f"Split '{name}' is {len(held_out):,} of the {len(pool.samples):,} images of "
@@ -103,18 +104,21 @@ class Dataset:
             raise DataError(f"{self.path}: every image of '{pool.name}' is in 'val' too.")
         return replace(pool, name=name, samples=samples)
 
-    def _held_out(self, pool: Split) -> set[Path]:
+    @cached_property
+    def _held_out(self) -> set[Path]:
         """Chosen by a hash of each name, so the choice survives a move and another format."""
-        labelled = {_original(sample) for sample in pool.samples if not sample.crowd.all()}
+        samples = self._checked(self._pool() or WHOLE).samples
+        # Roboflow names its augmented copies PHOTO.rf.HASH; they must stay on one side.
+        photos = [sample.path.stem.partition(".rf.")[0] for sample in samples]
+        labelled = {p for p, s in zip(photos, samples, strict=True) if False in s.crowd.tolist()}
         if len(labelled) < 2:
             raise DataError(f"{self.path}: one labelled image is too few to hold any out.")
-        backgrounds = {_original(sample) for sample in pool.samples} - labelled
-        share = min(HELD_OUT_SHARE, MAX_HELD_OUT / len(pool.samples))
+        share = min(HELD_OUT_SHARE, MAX_HELD_OUT / len(samples))
         chosen = set()
-        for names, least in ((labelled, 1), (backgrounds, 0)):
+        for names, least in ((labelled, 1), (set(photos) - labelled, 0)):
             ranked = sorted(names, key=lambda name: _digest(f"{self._seed}/{name}"))
             chosen.update(ranked[: max(least, round(share * len(names)))])
-        return {sample.path for sample in pool.samples if _original(sample) in chosen}
+        return {s.path for photo, s in zip(photos, samples, strict=True) if photo in chosen}
 
     def _checked(self, name: str) -> Split:
         split, faults = self.read(name)
@@ -129,11 +133,6 @@ class Dataset:
 def shared_images(first: Split, second: Split) -> int:
     """How many image files are in both splits."""
     return len({str(s.path) for s in first.samples} & {str(s.path) for s in second.samples})
-
-
-def _original(sample: Sample) -> str:
-    """Roboflow names its augmented copies PHOTO.rf.HASH; they must stay on one side."""
-    return sample.path.stem.partition(".rf.")[0]
 
 
 def _digest(text: str) -> bytes:
