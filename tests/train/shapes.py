@@ -26,7 +26,8 @@ def write_shapes(root, train=12, val=4, size=(64, 48), names=NAMES, sides=(12, 2
                     cv2.circle(pixels, (x + side // 2, y + side // 2), side // 2, (0, 255, 0), -1)
                 objects += (
                     f"<object><name>{names[kind % len(names)]}</name><bndbox><xmin>{x}</xmin>"
-                    f"<ymin>{y}</ymin><xmax>{x + side}</xmax><ymax>{y + side}</ymax></bndbox></object>"
+                    f"<ymin>{y}</ymin><xmax>{x + side}</xmax><ymax>{y + side}</ymax>"
+                    "</bndbox></object>"
                 )
             cv2.imwrite(str(root / "JPEGImages" / f"{stem}.jpg"), pixels)
             (root / "Annotations" / f"{stem}.xml").write_text(f"<annotation>{objects}</annotation>")

@@ -35,7 +35,7 @@ class Batch(NamedTuple):
 
 
 def placed_boxes(sample: Sample, manifest: Manifest) -> tuple[np.ndarray, np.ndarray]:
-    """The boxes to train on, in pixels of the image as resized for the canvas, and their classes."""
+    """The boxes to train on, in pixels of the resized image, and their classes."""
     at = place(sample.width, sample.height, manifest)
     scale = (at.width / sample.width, at.height / sample.height) * 2
     return sample.xyxy[~sample.crowd] * scale, sample.class_id[~sample.crowd]

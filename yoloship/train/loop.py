@@ -64,6 +64,7 @@ class Loop:
     def run(self, workers: int) -> None:
         """Train to the end. A signal saves the run and raises KeyboardInterrupt."""
         trainer, team, per_epoch = self.trainer, self._team, self.batches.per_epoch
+        plan = self._record.plan
         if team.anyone(self._out_of_patience()):
             return
         stream = self.batches.stream(trainer.step, workers, pin=team.device.type == "cuda")
@@ -82,23 +83,19 @@ class Loop:
                 self._sums += torch.where(terms.isfinite().all(), counted, 0)
                 bar.update()
                 if not bar.disable and (trainer.step - 1) % PROGRESS_STEPS == 0:
-                    epoch = (
-                        f"epoch {math.ceil(trainer.step / per_epoch)}/{self._record.plan.epochs}"
-                    )
+                    epoch = f"epoch {math.ceil(trainer.step / per_epoch)}/{plan.epochs}"
                     bar.set_description(f"{epoch}, loss {terms.sum():.3f}")
                 if trainer.step % per_epoch == 0:
                     self._end_epoch()
                     if team.anyone(self._out_of_patience()):
-                        logger.info(
-                            f"No better AP for {self._record.plan.recipe.patience} epochs: stopping early."
-                        )
+                        logger.info(f"No better AP for {plan.recipe.patience} epochs: stopping.")
                         return
                 resumable = not trainer.pending and trainer.step < self.batches.steps
                 if resumable and team.anyone(stop.is_set()):
                     self._sums = team.average(self._sums)
                     self._save()
                     logger.warning(
-                        f"Stopped and saved. Continue with: yoloship train --resume --out {self._out}"
+                        f"Saved. Continue with: yoloship train --resume --out {self._out}"
                     )
                     raise KeyboardInterrupt
 
@@ -112,7 +109,8 @@ class Loop:
         number = self.trainer.step // self.batches.per_epoch
         row = Epoch(number, 0.0, self.trainer.lr, box, objectness, classes)
         record.history.append(row)
-        line = f"Epoch {number}/{plan.epochs}: box {box:.3f}, objectness {objectness:.3f}, class {classes:.3f}"
+        line = f"Epoch {number}/{plan.epochs}: "
+        line += f"box {box:.3f}, objectness {objectness:.3f}, class {classes:.3f}"
         if number % (plan.recipe.validate_every or 1) == 0 or number == plan.epochs:
             self._validate(row)
             line += f"; AP {row.ap:.3f}, AP50 {row.ap50:.3f}"

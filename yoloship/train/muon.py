@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024) for convolutions that feed a batch norm.
+"""Muon (Jordan et al., 2024) for the convolutions before the heads.
 
 Muon replaces the momentum of a weight matrix by the nearest orthogonal matrix, so that rare
 directions learn as fast as common ones. A batch norm cancels the scale of the weights before it,

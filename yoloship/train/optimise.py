@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from yoloship.model import ops
+from yoloship.model.initialise import head_nodes
 from yoloship.model.network import Network
 from yoloship.train.muon import Muon
-from yoloship.train.recipe import Recipe
+from yoloship.train.recipe import Recipe, settled
 
 MAX_WARMUP_SHARE = 0.2
 PUBLISHED_BATCH = 64  # the batch for which SGD's weight decay is stated
@@ -22,17 +23,16 @@ class Optimisers:
     def __init__(
         self, network: Network, recipe: Recipe, batch: int, per_epoch: int, steps: int
     ) -> None:
-        assert recipe.lr is not None and recipe.adam_lr is not None
-        assert recipe.nominal_batch is not None and recipe.weight_decay is not None
+        lr, adam_lr, decay = map(settled, (recipe.lr, recipe.adam_lr, recipe.weight_decay))
         self._recipe, self._steps = recipe, steps
-        self._accumulate = max(1, round(recipe.nominal_batch / batch))
+        self._accumulate = max(1, round(settled(recipe.nominal_batch) / batch))
         wanted = max(recipe.warmup_epochs * per_epoch, recipe.warmup_steps)
         self.warmup = round(min(wanted, MAX_WARMUP_SHARE * steps))
 
-        kinds, decay = _parameters_by_kind(network), recipe.weight_decay
+        kinds = _parameters_by_kind(network)
         self.parts: list[torch.optim.Optimizer] = []
-        if recipe.optimizer == "muon" and kinds["normalised"]:
-            self.parts.append(Muon(kinds.pop("normalised"), recipe.lr, recipe.momentum))
+        if recipe.optimizer == "muon" and kinds["hidden"]:
+            self.parts.append(Muon(kinds.pop("hidden"), lr, recipe.momentum))
         if recipe.optimizer == "sgd":
             decay *= batch * self._accumulate / PUBLISHED_BATCH
         groups = [
@@ -47,10 +47,10 @@ class Optimisers:
         if recipe.optimizer == "sgd":
             nesterov = recipe.momentum > 0
             rest: torch.optim.Optimizer = torch.optim.SGD(
-                groups, recipe.lr, recipe.momentum, nesterov=nesterov, foreach=True
+                groups, lr, recipe.momentum, nesterov=nesterov, foreach=True
             )
         else:
-            lr = recipe.adam_lr if recipe.optimizer == "muon" else recipe.lr
+            lr = adam_lr if recipe.optimizer == "muon" else lr
             rest = torch.optim.AdamW(groups, lr, (recipe.momentum, 0.99), fused=True)
         self.parts.append(rest)
 
@@ -101,16 +101,16 @@ class Optimisers:
 
 
 def _parameters_by_kind(network: Network) -> dict[str, list[nn.Parameter]]:
-    """`normalised` convolutions feed a batch norm; `gain` is BN scales and implicit vectors."""
-    nodes = network.graph.nodes
-    normalised = {node.inputs[0] for node in nodes if isinstance(node.op, ops.BatchNorm)}
-    kinds: dict[str, list[nn.Parameter]] = {"normalised": [], "weight": [], "gain": [], "bias": []}
+    """`hidden` and `head` are convolutions' kernels; `gain` is BN scales and implicit vectors."""
+    graph = network.graph
+    heads = {head_nodes(graph, name)[0].name for name in (*graph.outputs, *graph.aux_outputs)}
+    kinds: dict[str, list[nn.Parameter]] = {"hidden": [], "head": [], "gain": [], "bias": []}
     for node, layer in network.named_layers():
         for name, parameter in layer.named_parameters():
             if name == "bias":
                 kind = "bias"
             elif isinstance(node.op, ops.Conv):
-                kind = "normalised" if node.name in normalised else "weight"
+                kind = "head" if node.name in heads else "hidden"
             else:
                 kind = "gain"
             if parameter.requires_grad:

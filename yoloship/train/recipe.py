@@ -194,3 +194,9 @@ def adapted(
     }
     unset = {key: value for key, value in choices.items() if getattr(recipe, key) is None}
     return msgspec.structs.replace(recipe, **unset)
+
+
+def settled(setting: float | None) -> float:
+    """Read a setting that `adapted` has filled in."""
+    assert setting is not None
+    return setting

@@ -107,11 +107,12 @@ def train(
             seed, width = seed or 0, 1.0 if width is None else width
             options = ModelOptions(size, cfg, names, anchors)
             start_model, loaded = load_for_training(model, options, splits[0].names, width, seed)
+            new_heads = start.has_new_heads(start_model, loaded)
             start_model = start.with_suitable_anchors(
-                start_model, loaded, splits[0], requested, seed
+                start_model, new_heads, splits[0], requested, seed
             )
-            if requested.data_priors:
-                start_model = start.with_data_priors(start_model, loaded, splits[0])
+            if new_heads and requested.data_priors:
+                start_model = start.with_data_priors(start_model, splits[0])
             counts = len(splits[0].samples), len(splits[1].samples)
             plan = Plan(
                 model=str(model),

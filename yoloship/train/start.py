@@ -24,19 +24,24 @@ POSITIVES_PER_LEVEL = 0.5
 logger = logging.getLogger(__name__)
 
 
+def has_new_heads(model: Model, loaded: Set[str]) -> bool:
+    """False if the heads were trained, even for other classes; true for a backbone alone."""
+    return not loaded or any(key.endswith(".running_var") for key in model.weights.keys() - loaded)
+
+
 def with_suitable_anchors(
-    model: Model, loaded: Set[str], split: Split, recipe: Recipe, seed: int
+    model: Model, new_heads: bool, split: Split, recipe: Recipe, seed: int
 ) -> Model:
     """Report the anchors' coverage, and refit them if the recipe allows and it helps.
 
-    `auto` refits for a model without trained weights, and otherwise only where coverage is poor.
+    `auto` refits for new heads, and otherwise only where coverage is poor.
     """
     manifest = model.manifest
     view = split, manifest.canvas, manifest.resize
     anchors = np.array([anchor for level in manifest.levels for anchor in level.anchors])
     coverage = anchor_coverage(*view, anchors, recipe.anchor_ratio)
     logger.info(f"The model's anchors cover {coverage:.1%} of the boxes at {manifest.canvas}.")
-    always = recipe.anchors == "fit" or (recipe.anchors == "auto" and not loaded and recipe.fit > 0)
+    always = recipe.anchors == "fit" or (recipe.anchors == "auto" and new_heads and recipe.fit > 0)
     if always or (recipe.anchors == "auto" and coverage < GOOD_COVERAGE):
         fitted = fit_anchors(*view, anchors, recipe.anchor_ratio, seed=seed)
         reached = anchor_coverage(*view, fitted, recipe.anchor_ratio)
@@ -55,8 +60,8 @@ def with_suitable_anchors(
     return model
 
 
-def with_data_priors(model: Model, loaded: Set[str], split: Split) -> Model:
-    """Start each new head at the dataset's density of objects and its share of each class."""
+def with_data_priors(model: Model, split: Split) -> Model:
+    """Start each head at the dataset's density of objects and its share of each class."""
     graph, manifest = model.graph, model.manifest
     classes = np.concatenate([sample.class_id[~sample.crowd] for sample in split.samples])
     counts = np.bincount(classes, minlength=len(manifest.names)) + 1
@@ -64,7 +69,7 @@ def with_data_priors(model: Model, loaded: Set[str], split: Split) -> Model:
     for outputs in (graph.outputs, graph.aux_outputs):
         for output, level in zip(outputs, manifest.levels, strict=False):
             key = f"{head_convolution(graph, output).name}.bias"
-            if key in weights and key not in loaded:
+            if key in weights:
                 slots = len(split.samples) * len(level.anchors) * np.prod(manifest.grid(level))
                 weights[key] = weights[key].copy()
                 bias = weights[key].reshape(-1, manifest.fields)

@@ -19,7 +19,7 @@ from yoloship.train.batches import Batch, network_input
 from yoloship.train.loss import DetectionLoss, LossSettings
 from yoloship.train.optimise import MovingAverage, Optimisers
 from yoloship.train.processes import Team, compute_type
-from yoloship.train.recipe import Recipe
+from yoloship.train.recipe import Recipe, settled
 
 MAX_FAILURES = 10  # updates in a row whose loss or gradient is not finite
 # Clipping only guards against spikes: these are well above the usual norm for one image's loss.
@@ -76,7 +76,6 @@ class Trainer:
         steps: int,
         frozen: Collection[str] = (),
     ) -> None:
-        assert recipe.ema_decay is not None
         self._model, self._team, self._per_epoch, self._steps = model, team, per_epoch, steps
         self.network = Network(model).to(team.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         for node, layer in self.network.named_layers():
@@ -92,7 +91,7 @@ class Trainer:
         self._loss_scale = batch if recipe.normalise == "level" and recipe.loss != "yolov3" else 1
         self._max_norm = MAX_GRADIENT_NORM[recipe.normalise] * self._loss_scale
         self.optimisers = Optimisers(self.network, recipe, batch, per_epoch, steps)
-        self.average = MovingAverage(self.network, recipe.ema_decay)
+        self.average = MovingAverage(self.network, settled(recipe.ema_decay))
         self.dtype = compute_type(recipe.precision, team.device)
         self._scaler = torch.amp.GradScaler(
             team.device.type, FIRST_LOSS_SCALE, enabled=self.dtype == torch.float16
