@@ -1,0 +1,52 @@
+"""yoloship as a contender, through its public export and `Detector`."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from benchmarks.baselines import Factory
+from yoloship import Detections, Detector
+from yoloship.export import export
+from yoloship.model.checkpoint import save_checkpoint
+from yoloship.model.graph import Model
+from yoloship.runtime.detections import Settings
+from yoloship.runtime.images import Pixels
+from yoloship.runtime.manifest import Precision
+
+
+class Ours:
+    def __init__(self, detector: Detector) -> None:
+        self.detector = detector
+
+    def detect(self, frames: Sequence[Pixels], conf: float) -> list[Detections]:
+        return self.detector(list(frames), conf=conf)
+
+    def network_seconds(self, frames: Sequence[Pixels], conf: float) -> float:
+        return self.detector.time_stages(frames, Settings(conf))["network"]
+
+
+def checkpoint(model: Model, folder: Path) -> Path:
+    save_checkpoint(model, path := folder / "model.safetensors")
+    return path
+
+
+def on_pytorch(model: Model, _: bool, folder: Path) -> Ours:
+    return Ours(Detector(checkpoint(model, folder), device="cuda", precision="fp16"))
+
+
+def exported(suffix: str, precision: Precision, model: Model, gpu: bool, folder: Path) -> Ours:
+    path = export(
+        checkpoint(model, folder),
+        "onnx" if suffix == "onnx" else "trt",
+        precision=precision,
+        batch=model.manifest.batch.max,
+        out=folder / f"{precision}.{suffix}",
+    ).path
+    return Ours(Detector(path, device="cuda" if gpu else "cpu"))
+
+
+CPU_OURS: dict[str, Factory] = {"yoloship FP32": partial(exported, "onnx", "fp32")}
+GPU_OURS: dict[str, Factory] = {
+    "yoloship FP16, PyTorch": on_pytorch,
+    "yoloship FP16, TensorRT": partial(exported, "engine", "fp16"),
+}
