@@ -1,16 +1,12 @@
 """Small models and obvious slow versions that many tests share."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
-import torch
 
+from benchmarks.seeded import lively
 from yoloship.model.architectures import build_model
-from yoloship.model.network import Network
-from yoloship.runtime.letterbox import letterbox_batch
 from yoloship.runtime.manifest import Canvas, Level, Manifest
-from yoloship.runtime.probe import structured_picture
 
 LEVELS = (Level(8, ((10, 13), (16, 30))), Level(16, ((30, 20), (22, 45))))
 
@@ -18,31 +14,6 @@ LEVELS = (Level(8, ((10, 13), (16, 30))), Level(16, ((30, 20), (22, 45))))
 def manifest_of(width=64, height=32, classes=3, **changes):
     fields = {"architecture": "test", "names": tuple("abcdefghij"[:classes]), "levels": LEVELS}
     return Manifest(canvas=Canvas(width, height), **fields | changes)
-
-
-def lively(model, seed=0):
-    """The model with perturbed BN statistics of real activations, so that it responds and detects.
-
-    Fresh weights lose the input within a few layers, and would hide most faults.
-    """
-    random = np.random.default_rng(seed)
-    network = Network(model).train()
-    for layer in network.layers:
-        layer.momentum = 1.0
-    small = model.with_manifest(canvas=Canvas(128, 128)).manifest
-    pictures = [structured_picture(small.canvas, variant) for variant in range(4)]
-    with torch.no_grad():
-        network(torch.from_numpy(letterbox_batch(pictures, small)[0]))
-    weights = network.weights()
-    for key, value in weights.items():
-        if key.endswith("running_var"):
-            stem = key.removesuffix("running_var")
-            value *= random.uniform(1.1, 1.6, value.shape)
-            weights[stem + "weight"] *= random.uniform(0.7, 1.1, value.shape)
-            weights[stem + "bias"] += random.normal(0.3, 0.2, value.shape)
-        elif ".m." in key:
-            weights[key] = value * 8 if key.endswith("weight") else np.full_like(value, -0.5)
-    return replace(model, weights=weights)
 
 
 def small_model(size="96x64", names=("cat", "dog", "bird"), architecture="yolov7-tiny"):

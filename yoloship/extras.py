@@ -9,14 +9,20 @@ from typing import Any
 from yoloship.errors import MissingExtraError
 
 EXTRA_OF_PACKAGE = {
+    "av": "video",
     "cuda": "cuda",
+    "fastapi": "serve",
     "faster_coco_eval": "eval",
     "matplotlib": "train",
     "numba": "cuda",
     "onnxruntime": "cpu",
     "onnxsim": "export",
+    "prometheus_client": "serve",
     "safetensors": "export",
+    "starlette": "serve",
+    "supervision": "supervision",
     "torch": "export",
+    "uvicorn": "serve",
     "yaml": "eval",
 }
 

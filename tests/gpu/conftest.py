@@ -38,7 +38,7 @@ class DeviceRig:
     def model_network(self, model):
         from yoloship.model.gpu_backend import TorchDeviceNetwork
 
-        return TorchDeviceNetwork(model, self.cuda.ordinal)
+        return TorchDeviceNetwork(model, self.cuda)
 
     def on_gpu(self, array, view=lambda whole: whole):
         return view(pytest.importorskip("cupy").asarray(np.ascontiguousarray(array)))

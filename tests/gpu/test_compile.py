@@ -12,6 +12,9 @@ import pytest
 from tests.gpu.double import NetworkOnDouble, StrictCuda
 from tests.support import manifest_of, random_maps
 from yoloship.runtime.detections import Settings
+from yoloship.runtime.gpu.arguments import signature_of
+from yoloship.runtime.gpu.epilogue_kernel import epilogue_kernel
+from yoloship.runtime.gpu.interface import DeviceArray
 from yoloship.runtime.gpu.pipeline import GpuPipeline
 
 COMPILE = """
@@ -48,6 +51,10 @@ def launched():
         found |= {
             (kernel.__module__, kernel.__name__, signature) for kernel, signature in cuda.compiled
         }
+        pointer = DeviceArray(0, (), np.dtype(dtype))
+        bias = DeviceArray(0, (), np.dtype(np.float32))
+        signature = signature_of([pointer, 0, bias, 0, 0.0, pointer, 0, pointer, 0, 0, 0])
+        found.add((epilogue_kernel.__module__, epilogue_kernel.__name__, signature))
     return sorted(found)
 
 
@@ -63,7 +70,7 @@ def test_kernels_compile_without_double_precision(launched, arch):
     )
 
     assert done.returncode == 0, done.stderr[-4000:]
-    assert len(launched) == 5
+    assert len(launched) == 7
     for (_, name, signature), result in zip(launched, json.loads(done.stdout), strict=True):
         assert result["magic"] == "ELF"
         assert ".f64" not in result["ptx"], name

@@ -57,6 +57,8 @@ CASES = {
     "one_class": (manifest_of(32, 32, 1, score_rule="objectness"), Settings(0.5)),
     "darknet": (manifest_of(levels=DARKNET_LEVELS), Settings()),
     "decoded": (manifest_of(32, 32, layout="decoded"), Settings()),
+    "agnostic": (manifest_of(), Settings(iou=0.2, agnostic=True)),
+    "some_classes": (manifest_of(), Settings(classes=["a", 2], class_conf={"c": 0.5, "a": 0.1})),
     "zero_threshold": (manifest_of(32, 16), Settings(0)),
 }
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.model.samples import CFG, CFG_VALUES, write_darknet_files
 from yoloship.export import export
-from yoloship.workflows.inspect import inspect
+from yoloship.workflows import inspect
 
 
 def test_json_gives_a_models_facts(cli):
@@ -48,7 +48,7 @@ def test_an_onnx_file_reports_the_counts_of_its_fused_source(tmp_path, precision
 
 def test_an_engine_and_its_onnx_file_are_described_without_torch(tmp_path):
     export(write_darknet_files(tmp_path), "trt", precision="fp32", out=tmp_path / "net.engine")
-    code = "import sys; sys.modules['torch'] = None; from yoloship.workflows.inspect import inspect"
+    code = "import sys; sys.modules['torch'] = None; from yoloship.workflows import inspect"
     code += "; print(inspect(sys.argv[1]), inspect(sys.argv[1] + '.onnx'))"
 
     out = subprocess.check_output([sys.executable, "-c", code, tmp_path / "net.engine"], text=True)

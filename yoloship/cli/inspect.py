@@ -23,7 +23,7 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Tell what a model or a dataset is."""
-    from yoloship.workflows.inspect import inspect
+    from yoloship.workflows import inspect
 
     report = inspect(
         source,

@@ -14,6 +14,7 @@ from yoloship.model.backend import TorchNetwork
 from yoloship.model.fuse import fuse
 from yoloship.model.graph import Model
 from yoloship.model.load import has_weights, load_model
+from yoloship.model.rewrite import optimise
 from yoloship.runtime.decode import Floats
 from yoloship.runtime.options import ModelOptions
 from yoloship.runtime.pipeline import HostNetwork
@@ -28,7 +29,7 @@ class GraphSource:
     def __init__(self, model: Model) -> None:
         self.model = model.with_manifest(source_sha256=model.sha256())
         self.manifest = self.model.manifest
-        self._fused_model = fuse(self.model)
+        self._fused_model = optimise(fuse(self.model))
         self.reference: HostNetwork = TorchNetwork(self.model)
         self.fused: HostNetwork | None = TorchNetwork(self._fused_model)
 

@@ -11,6 +11,7 @@ from yoloship.model.fuse import fuse
 from yoloship.model.graph import Model
 from yoloship.model.load import has_weights, load_model
 from yoloship.model.network import Network
+from yoloship.model.rewrite import optimise
 from yoloship.runtime.decode import Floats
 from yoloship.runtime.devices import choose_gpu
 from yoloship.runtime.manifest import BatchRange, Precision
@@ -32,14 +33,14 @@ def open_pipeline(
         raise DeviceError(
             f"PyTorch runs {path} in fp32, or on a GPU in fp16; not in {precision} here."
         )
-    model = fuse(load_model(path, options))
+    model = optimise(fuse(load_model(path, options)))
     if gpu is None:
         return HostPipeline(TorchNetwork(model, batch=CPU_BATCH))
     from yoloship.model.gpu_backend import TorchDeviceNetwork
 
     model = model.with_manifest(precision=precision or "fp32", batch=GPU_BATCH)
     open_on_gpu = require("yoloship.runtime.gpu.pipeline").open_on_gpu
-    return open_on_gpu(gpu, lambda cuda: TorchDeviceNetwork(model, cuda.ordinal))
+    return open_on_gpu(gpu, lambda cuda: TorchDeviceNetwork(model, cuda))
 
 
 class TorchNetwork:

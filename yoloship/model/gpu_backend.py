@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from yoloship.model.gpu_schedule import Schedule
 from yoloship.model.graph import Model
-from yoloship.model.network import Network
-from yoloship.runtime.gpu.interface import DeviceArray
+from yoloship.runtime.gpu.interface import Cuda, DeviceArray
 
 # cuDNN's flags and the allocator's routing to a pool are process-wide.
 _TORCH_STATE = threading.RLock()
@@ -19,13 +19,13 @@ _MAX_POOL_WARM_UPS = 8
 class TorchDeviceNetwork:
     backend = "pytorch"
 
-    def __init__(self, model: Model, ordinal: int) -> None:
+    def __init__(self, model: Model, cuda: Cuda) -> None:
         self.manifest = model.manifest
         half = model.manifest.precision == "fp16"
         self.input_dtype = self.output_dtype = np.dtype(np.float16 if half else np.float32)
-        self.device = torch.device("cuda", ordinal)
+        self.device = torch.device("cuda", cuda.ordinal)
         dtype = torch.float16 if half else torch.float32
-        self.module = Network(model).to(self.device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.module = Schedule(model, cuda, self.device, dtype)
         torch.cuda.current_stream(
             self.device
         ).synchronize()  # the weights are read on another stream
@@ -56,6 +56,7 @@ class _Slot:
                 torch.as_tensor(a, device=self._device) for a in (images, *outputs)
             )
             self._run()  # cuDNN picks its algorithms, with large workspaces that must not stay
+            torch.cuda.empty_cache()
             self._pool: torch.cuda.MemPool | None = torch.cuda.MemPool()
         # A capture cannot allocate, so run until a run needs no more memory than the pool holds.
         segments = -1

@@ -42,18 +42,20 @@ def objectness_floor(conf: float, manifest: Manifest) -> float:
 
 def decode(outputs: list[Floats], manifest: Manifest, settings: Settings) -> Candidates:
     """Find the candidates in one image's network outputs (no batch axis)."""
-    rows = _surviving_rows(outputs, manifest, objectness_floor(settings.conf, manifest))
+    floors = settings.floors(manifest)
+    rows = _surviving_rows(outputs, manifest, objectness_floor(float(floors.min()), manifest))
     scores, classes = rows[:, OBJECTNESS, None], rows[:, BOX_FIELDS:]
-    best = classes.argmax(axis=1)  # the sigmoid keeps order, so the rest need not pass through it
     if not settings.multi_label:
-        classes = np.take_along_axis(classes, best[:, None], axis=1)
+        # The sigmoid keeps order, so the other classes need not pass through it.
+        best = classes.argmax(axis=1)[:, None]
+        classes, floors = np.take_along_axis(classes, best, axis=1), floors[best]
     if manifest.score_rule == "product":
         scores = scores * _probabilities(classes, manifest)
-    passed = np.flatnonzero(scores > np.float32(settings.conf))
-    cell, column = np.divmod(passed, scores.shape[1])
+    passed = np.flatnonzero(scores > floors)
+    cell, class_id = np.divmod(passed, scores.shape[1])
     xyxy = np.stack(formulas.corners(*rows[:, :4].T), axis=1)
     return Candidates(
-        xyxy, cell, scores.take(passed), column if settings.multi_label else best[cell]
+        xyxy, cell, scores.take(passed), class_id if settings.multi_label else best[cell, 0]
     )
 
 

@@ -1,5 +1,6 @@
 """The result for one image, and the settings that select it."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,11 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yoloship.errors import YoloshipError
+from yoloship.extras import require
 from yoloship.runtime.manifest import Manifest
 
 MAX_CANDIDATES = 30_000
 MAX_DETECTIONS = 300
 DETECTIONS_LIMIT = 100_000
+
+ClassKey = str | int  # a class's name or id
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,19 @@ class Settings:
     multi_label: bool = False  # every class over conf, instead of each box's best
     max_candidates: int = MAX_CANDIDATES  # the best-scoring boxes that enter NMS
     max_detections: int = MAX_DETECTIONS
+    classes: Iterable[ClassKey] | ClassKey | None = None  # report only these
+    class_conf: Mapping[Any, float] | Iterable[tuple[ClassKey, float]] = ()  # overrides conf
+    agnostic: bool = False  # boxes suppress each other whatever their classes
 
     def __post_init__(self) -> None:
-        for name, value in (("conf", self.conf), ("iou", self.iou)):
+        # Frozen into tuples, so that equal settings hash alike.
+        if (classes := self.classes) is not None:
+            several = isinstance(classes, Iterable) and not isinstance(classes, str)
+            object.__setattr__(self, "classes", tuple(classes) if several else (classes,))  # type: ignore[arg-type]
+        own = dict(self.class_conf or ())
+        object.__setattr__(self, "class_conf", tuple(own.items()))
+        limits = {f"conf of class '{key}'": value for key, value in own.items()}
+        for name, value in {"conf": self.conf, "iou": self.iou, **limits}.items():
             if not 0 <= value <= 1:
                 raise YoloshipError(f"{name} must be between 0 and 1, not {value}.")
         if not 0 < self.max_candidates < 2**31:
@@ -35,10 +49,33 @@ class Settings:
                 f"max_detections must be 1 to {DETECTIONS_LIMIT:,}, not {self.max_detections}."
             )
 
+    def floors(self, manifest: Manifest) -> NDArray[np.float32]:
+        """The score that each class must exceed; 1 for a class that is not wanted."""
+        names = manifest.names
+        floors = np.full(len(names), self.conf, np.float32)
+        for key, conf in dict(self.class_conf).items():
+            floors[_class_ids(key, names)] = conf
+        if isinstance(self.classes, tuple):
+            wanted = [index for key in self.classes for index in _class_ids(key, names)]
+            floors[np.setdiff1d(np.arange(len(names)), wanted)] = 1
+        return floors
+
     @classmethod
     def for_evaluation(cls, manifest: Manifest) -> "Settings":
         """The *eval* preset: what published AP figures use."""
         return cls(conf=0.001, iou=manifest.eval_iou, multi_label=True)
+
+
+def _class_ids(key: ClassKey, names: tuple[str, ...]) -> list[int]:
+    """A name as it stands, else in any letter case, else a number."""
+    if isinstance(key, str):
+        for plain in (str, str.casefold):
+            if ids := [i for i, name in enumerate(names) if plain(name) == plain(key.strip())]:
+                return ids
+    if (text := str(key).strip()).isdecimal() and len(text) < 10 and int(text) < len(names):
+        return [int(text)]
+    listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    raise YoloshipError(f"The model has no class '{key}'. It has {len(names)}: {listed}.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +97,15 @@ class Detections:
         rows = np.atleast_1d(np.arange(len(self))[index])
         return replace(
             self, xyxy=self.xyxy[rows], score=self.score[rows], class_id=self.class_id[rows]
+        )
+
+    def to_supervision(self) -> Any:
+        """A copy as `supervision.Detections`, for that package's trackers, zones and slicers."""
+        return require("supervision").Detections(
+            xyxy=self.xyxy.copy(),
+            confidence=self.score.copy(),
+            class_id=self.class_id.astype(int),
+            data={"class_name": np.array(self.names)[self.class_id]},
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -35,11 +35,12 @@ def nms(candidates: Candidates, settings: Settings) -> Kept:
     order = _best_first(candidates.score, settings.max_candidates)
     boxes = candidates.xyxy[candidates.cell[order]].T  # (4, N)
     classes = candidates.class_id[order].astype(np.int32)
+    groups = np.zeros_like(classes) if settings.agnostic else classes
     threshold = np.float32(settings.iou)
 
     def clashes(earlier: NDArray[np.intp], later: NDArray[np.intp]) -> tuple[np.ndarray, ...]:
         """Positions (i, j) where earlier[i] would suppress later[j]."""
-        possible = (classes[earlier, None] == classes[later]) & (earlier[:, None] < later)
+        possible = (groups[earlier, None] == groups[later]) & (earlier[:, None] < later)
         # Comparing left and right edges first leaves few pairs for the full formula.
         possible &= boxes[0, earlier, None] < boxes[2, later]
         possible &= boxes[2, earlier, None] > boxes[0, later]

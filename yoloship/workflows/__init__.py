@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from yoloship.workflows.demonstration import demo
     from yoloship.workflows.detection import detect
     from yoloship.workflows.evaluate import eval
+    from yoloship.workflows.inspection import inspect
 
-__all__ = ["bench", "demo", "detect", "eval"]
+__all__ = ["bench", "demo", "detect", "eval", "inspect"]
 __getattr__ = lazy_names(
     bench="yoloship.workflows.benchmark",
     demo="yoloship.workflows.demonstration",
     detect="yoloship.workflows.detection",
     eval="yoloship.workflows.evaluate",
+    inspect="yoloship.workflows.inspection",
 )

@@ -34,7 +34,6 @@ def decode_kernel(
     floats = cuda.blockIdx.y * at.SLAB_FLOATS
     rule, step = slab_integers[integers + at.RULE], slab_integers[integers + at.FIELD_STRIDE]
     slab = slab_integers[integers + at.OFFSET] + image * slab_integers[integers + at.IMAGE_STRIDE]
-    conf = thresholds[at.CONF]
 
     for local in range(cuda.grid(1), slab_integers[integers + at.CELLS], cuda.gridsize(1)):
         first = slab + local * slab_integers[integers + at.CELL_STRIDE]
@@ -78,7 +77,7 @@ def decode_kernel(
             value = np.float32(outputs[first + (BOX_FIELDS + class_id) * step])
             probability = value if rule == at.DECODED_RULE else formulas.sigmoid(value)
             score = objectness * (ONE if objectness_only else probability)
-            if score > conf:
+            if score > thresholds[at.CLASS_FLOORS + class_id]:
                 place = cuda.atomic.add(status, image * at.STATUS_WORDS + at.CANDIDATES, 1)
                 word = 2 * (image * capacity + place)  # little-endian: the low word comes first
                 key_indices[word] = at.LAST_INDEX - (cell * classes + class_id)

@@ -46,6 +46,7 @@ def nms_kernel(
     first_key, first_kept = image * capacity, image * max_detections
     total = np.int64(status[image * at.STATUS_WORDS + at.CANDIDATES])
     budget, iou = min(total, np.int64(caps[at.MAX_CANDIDATES])), thresholds[at.IOU]
+    agnostic = caps[at.AGNOSTIC] != 0
     examined, kept, ceiling = 0, 0, ABOVE_ALL_KEYS
 
     while examined < budget and kept < max_detections:
@@ -75,9 +76,8 @@ def nms_kernel(
         alive = thread < count
         if alive:
             for other in range(first_kept, first_kept + kept):
-                if kept_classes[other] == my_class and _suppresses(
-                    _box(kept_boxes, other), box, iou
-                ):
+                rival = agnostic or kept_classes[other] == my_class
+                if rival and _suppresses(_box(kept_boxes, other), box, iou):
                     alive = False
                     break
             living_class[thread] = my_class if alive else -1
@@ -93,7 +93,7 @@ def nms_kernel(
                     kept_keys[first_kept + kept] = ranked[thread]
                     kept_classes[first_kept + kept] = my_class
                     _store(kept_boxes, first_kept + kept, box)
-                rival = alive and thread > walked and my_class == winner_class
+                rival = alive and thread > walked and (agnostic or my_class == winner_class)
                 if rival and _suppresses(_box(ranked_boxes, walked), box, iou):
                     alive = False
                     living_class[thread] = -1

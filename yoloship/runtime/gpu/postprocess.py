@@ -47,11 +47,12 @@ class Postprocess:
         if cells * classes > at.LAST_INDEX:
             raise ModelError(f"{cells:,} boxes of {classes:,} classes are too many for the GPU.")
         integers, floats = _slabs(manifest, outputs)
+        self._configured: Settings | None = None
         self._longest_slab = int(integers[:, at.CELLS].max())
         kept = batch, capacity.max_detections
         status = (batch, at.STATUS_WORDS), np.int32
         specs = [
-            ((at.THRESHOLD_WORDS,), np.float32),
+            ((at.CLASS_FLOORS + classes,), np.float32),
             (integers.shape, np.int64),
             (floats.shape, np.float32),
         ]
@@ -65,10 +66,14 @@ class Postprocess:
 
     def configure(self, settings: Settings) -> None:
         """Set the thresholds of the next run. The stream must be idle."""
-        words = self._settings.host[0]
-        floor = objectness_floor(settings.conf, self._manifest)
-        words[[at.CONF, at.FLOOR, at.IOU]] = settings.conf, floor, settings.iou
-        words.view(np.int32)[at.MAX_CANDIDATES] = settings.max_candidates
+        if settings == self._configured:
+            return
+        words, floors = self._settings.host[0], settings.floors(self._manifest)
+        words[at.FLOOR] = objectness_floor(float(floors.min()), self._manifest)
+        words[at.IOU], words[at.CLASS_FLOORS :] = settings.iou, floors
+        caps = words.view(np.int32)
+        caps[at.MAX_CANDIDATES], caps[at.AGNOSTIC] = settings.max_candidates, settings.agnostic
+        self._configured = settings
 
     def enqueue_decode(self) -> None:
         cuda, manifest = self._cuda, self._manifest
