@@ -8,10 +8,16 @@ from yoloship.extras import lazy_names
 if TYPE_CHECKING:
     from yoloship.runtime.detections import Detections
     from yoloship.runtime.detector import Detector
+    from yoloship.runtime.draw import annotate
+    from yoloship.runtime.streaming import Result, stream
 
 __version__ = "0.1.0"
-__all__ = ["Detections", "Detector", "YoloshipError"]
+__all__ = ["Detections", "Detector", "Result", "YoloshipError", "annotate", "stream"]
 
 __getattr__ = lazy_names(
-    Detections="yoloship.runtime.detections", Detector="yoloship.runtime.detector"
+    Detections="yoloship.runtime.detections",
+    Detector="yoloship.runtime.detector",
+    Result="yoloship.runtime.streaming",
+    annotate="yoloship.runtime.draw",
+    stream="yoloship.runtime.streaming",
 )

@@ -1,22 +1,45 @@
 import logging
+import signal
+import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
 from yoloship.cli import options
+from yoloship.errors import YoloshipError
+
+if TYPE_CHECKING:
+    from yoloship.runtime.streaming import Result
+
+INTERRUPTED = 130  # what shells report for Ctrl-C
+SOURCES_HELP = "Images, videos, folders, cameras (0) and streams (rtsp://...)."
+SAVE_HELP = "What --out receives: drawings, jsonl, coco, yolo. Default: drawings,jsonl."
 
 log = logging.getLogger(__name__)
 
 
 def command(
     model: options.Model,
-    sources: Annotated[list[Path], Argument(metavar="SOURCE...", help="Images and folders.")],
+    sources: Annotated[list[str], Argument(metavar="SOURCE...", help=SOURCES_HELP)],
     conf: Annotated[float, Option(help="Keep scores over this.")] = 0.25,
     iou: Annotated[float, Option(help="Suppress boxes of a class that overlap more.")] = 0.45,
+    classes: Annotated[
+        list[str] | None, Option(metavar="NAME,...", help="Only these classes, by name or id.")
+    ] = None,
+    class_conf: Annotated[
+        list[str] | None, Option(metavar="NAME=CONF,...", help="Classes with a conf of their own.")
+    ] = None,
+    agnostic: Annotated[
+        bool, Option("--agnostic", help="Boxes suppress each other whatever their classes.")
+    ] = False,
     max_detections: Annotated[int, Option(help="The most boxes in one image.")] = 300,
-    out: Annotated[Path | None, Option(help="A folder for drawings and detections.jsonl.")] = None,
+    max_frames: Annotated[int | None, Option(help="Stop after so many images and frames.")] = None,
+    out: Annotated[Path | None, Option(help="A folder to save results in.")] = None,
+    save: Annotated[list[str] | None, Option(metavar="FORMAT,...", help=SAVE_HELP)] = None,
     json: options.Json = False,
     device: options.Device = "auto",
     precision: options.Precision = None,
@@ -26,18 +49,60 @@ def command(
     anchors: options.Anchors = None,
     manifest: options.Manifest = None,
 ) -> None:
-    """Find objects in images; exit 1 if any image was unreadable."""
+    """Find objects in images, videos and live sources; exit 1 if any was unreadable."""
     arguments = options.without(locals(), "json")
-    from yoloship.workflows.detection import stream
+    arguments |= {"classes": classes and _items(classes), "save": save and _items(save)}
+    arguments["class_conf"] = dict(map(_threshold, _items(class_conf or [])))
+    from yoloship.workflows.detection import detect_each
 
     unreadable = 0
-    for result in stream(**arguments):
-        if (found := result.found) is None:
-            log.error("error: %s", result.error)
-            unreadable += 1
-        elif json:
-            options.print_json(result.to_dict())
-        else:
-            counts = Counter(found.names[class_id] for class_id in found.class_id).most_common()
-            print(f"{result.source}: {', '.join(f'{n} {name}' for name, n in counts) or 'nothing'}")
+    try:
+        with _terminate_as_interrupt(), closing(detect_each(**arguments)) as results:
+            for result in results:
+                if result.found is None:
+                    log.error("error: %s", result.error)
+                    unreadable += 1
+                elif json:
+                    options.print_json(result.to_dict())
+                else:
+                    _print_counts(result)
+    except KeyboardInterrupt:
+        log.info("Stopped.%s", f" The results so far are in {out}." if out else "")
+        raise Exit(INTERRUPTED) from None
     raise Exit(1 if unreadable else 0)
+
+
+def _items(values: list[str]) -> list[str]:
+    """An option may be repeated, or list its values with commas."""
+    return [item.strip() for value in values for item in value.split(",")]
+
+
+def _threshold(item: str) -> tuple[str, float]:
+    name, _, number = item.rpartition("=")
+    try:
+        if name:
+            return name, float(number)
+    except ValueError:
+        pass
+    raise YoloshipError(f"--class-conf takes NAME=CONF, such as person=0.5, not '{item}'.")
+
+
+def _print_counts(result: "Result") -> None:
+    found = result.found
+    assert found is not None
+    counts = Counter(found.names[class_id] for class_id in found.class_id).most_common()
+    place = "" if result.index is None else f" frame {result.index}"
+    dropped = f" ({result.dropped} dropped so far)" if result.dropped else ""
+    objects = ", ".join(f"{count} {name}" for name, count in counts) or "nothing"
+    line, encoding = f"{result.source}{place}: {objects}{dropped}", sys.stdout.encoding or "utf-8"
+    print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+@contextmanager
+def _terminate_as_interrupt() -> Iterator[None]:
+    """`docker stop` and systemd end a recording as Ctrl-C does."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

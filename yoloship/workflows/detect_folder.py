@@ -1,0 +1,149 @@
+"""The folder that `detect` writes: distinct names, and no overwriting of what it did not write."""
+
+import json
+import os
+import re
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import takewhile
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from yoloship.errors import YoloshipError
+from yoloship.files import staged, write_atomically
+from yoloship.runtime.images import IMAGE_SUFFIXES
+from yoloship.runtime.sources import File, Source
+
+LEDGER_NAME = ".yoloship-outputs"
+LEDGER_HEADER = '{"format_version": 1}'
+
+
+class Names(NamedTuple):
+    """What one source is called in the outputs."""
+
+    source: Source
+    plain: str  # its path below the folder that it came from
+    stem: str  # `plain` without a suffix, and distinct from every other source's
+
+    @property
+    def is_still(self) -> bool:
+        return isinstance(self.source, File) and not self.source.is_video
+
+    @property
+    def drawing(self) -> str:
+        if not self.is_still:
+            return f"{self.stem}.mp4"
+        suffix = PurePosixPath(self.plain).suffix
+        return self.stem + (suffix if suffix.lower() in IMAGE_SUFFIXES else ".jpg")
+
+
+def name_sources(sources: Sequence[Source]) -> dict[str, Names]:
+    """Names by `Result.source`. They differ in more than case, which file systems may ignore."""
+    files = [source for source in sources if isinstance(source, File)]
+    plain = {str(file): "/".join(file.path.parts[len(file.folder.parts) :]) for file in files}
+    if len({name.casefold() for name in plain.values()}) < len(plain):
+        # Keep as much of the folders' names as tells them apart.
+        folders = {folder: folder.resolve().parts[1:] for folder in {file.folder for file in files}}
+        levels = zip(*folders.values(), strict=False)
+        common = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
+        for file in files:
+            plain[str(file)] = "/".join([*folders[file.folder][common:], plain[str(file)]])
+
+    natural = {name: os.path.splitext(path)[0] for name, path in plain.items()}  # noqa: PTH122
+    for name in map(str, sources):
+        if name not in natural:
+            plain[name] = natural[name] = re.sub(r"\W+", "-", name).strip("-")
+    reserved, taken, names = {stem.casefold() for stem in natural.values()}, set(), {}
+    for source in sources:
+        stem, copy = natural[name := str(source)], 1
+        while stem.casefold() in taken or (copy > 1 and stem.casefold() in reserved):
+            stem = f"{natural[name]}-{(copy := copy + 1)}"
+        taken.add(stem.casefold())
+        names[name] = Names(source, plain[name], stem)
+    return names
+
+
+class OutputFolder:
+    """Lists each file that it writes, with its size and time, in a hidden ledger.
+
+    So a second run replaces the first one's files, but never a photo, or a label that someone
+    has since corrected.
+    """
+
+    def __init__(self, path: Path) -> None:
+        if path.exists() and not path.is_dir():
+            raise YoloshipError(f"{path} is a file, but --out takes a folder.")
+        self.path, self._resolved = path, path.resolve()
+        self._ledger = path / LEDGER_NAME
+        self._earlier = self._read_ledger()
+        self._lock = threading.Lock()
+
+    def without_own_files(self, sources: Sequence[Source]) -> list[Source]:
+        """Drop the drawings of earlier runs that were found by searching a folder above them."""
+        if not self._earlier:
+            return list(sources)
+        folders = {source.folder for source in sources if isinstance(source, File)}
+        above = {folder for folder in folders if folder.resolve() in self._resolved.parents}
+        return [
+            source
+            for source in sources
+            if not (isinstance(source, File) and source.folder in above)
+            or self._name_of(source.path) not in self._earlier
+        ]
+
+    def claim(self, names: Iterable[str], sources: Sequence[Source]) -> None:
+        """Refuse, before any work, unless each of these files may be written."""
+        inputs = {_identity(source.path) for source in sources if isinstance(source, File)}
+        for name in names:
+            if (identity := _identity(target := self.path / name)) is None:
+                continue
+            if identity in inputs or self._earlier.get(name) != _stamp(target):
+                what = "is an input" if identity in inputs else "is not as detect wrote it"
+                raise YoloshipError(
+                    f"{target} {what}, and would be overwritten. Give --out another folder."
+                )
+        entries = [json.dumps([name, *stamp]) for name, stamp in self._earlier.items()]
+        write_atomically(self._ledger, "\n".join([LEDGER_HEADER, *entries, ""]).encode())
+        self._earlier.clear()
+
+    @contextmanager
+    def staged(self, name: str) -> Iterator[Path]:
+        with staged(self.path / name) as temporary:
+            yield temporary
+        self.record(name)
+
+    def record(self, name: str) -> None:
+        with self._lock, self._ledger.open("a", encoding="ascii") as ledger:
+            print(json.dumps([name, *_stamp(self.path / name)]), file=ledger)
+
+    def _name_of(self, path: Path) -> str | None:
+        resolved = path.resolve()
+        inside = resolved.is_relative_to(self._resolved)
+        return resolved.relative_to(self._resolved).as_posix() if inside else None
+
+    def _read_ledger(self) -> dict[str, tuple[int, ...]]:
+        """A line that cannot be read, as after a power cut, only means that its file is kept."""
+        stamps: dict[str, tuple[int, ...]] = {}
+        if self._ledger.is_file():
+            with self._ledger.open(encoding="ascii", errors="replace") as ledger:
+                for line in ledger if ledger.readline().strip() == LEDGER_HEADER else ():
+                    try:
+                        name, *stamp = json.loads(line)
+                        stamps[name] = tuple(stamp)
+                    except (ValueError, TypeError):
+                        continue
+        return stamps
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino

@@ -1,0 +1,67 @@
+"""Save results behind the detector's back, and finish every file however the run ends."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from yoloship.errors import YoloshipError
+from yoloship.runtime.background import Backlog
+from yoloship.runtime.sources import Source
+from yoloship.runtime.streaming import Result
+from yoloship.workflows.detect_folder import OutputFolder, name_sources
+from yoloship.workflows.detect_writers import FORMATS, Write
+
+
+class Saver:
+    """All writing is on other threads, which Ctrl-C never interrupts half-way."""
+
+    def __init__(self, out: Path, formats: Sequence[str], sources: Sequence[Source]) -> None:
+        if unknown := [name for name in formats if name not in FORMATS]:
+            raise YoloshipError(f"Cannot save '{unknown[0]}': use {', '.join(FORMATS)}.")
+        self._formats = [FORMATS[name] for name in dict.fromkeys(formats)]
+        self._folder = OutputFolder(out)
+        self.sources = self._folder.without_own_files(sources)
+        self._names = name_sources(self.sources)
+        self._stack = ExitStack()
+        self._writers: list[Write] = []
+        self._failed = False
+
+    def start(self, backlog: int) -> None:
+        """Check that nothing would be lost. Up to `backlog` results may wait to be written."""
+        targets = (
+            target
+            for names in self._names.values()
+            for each in self._formats
+            for target in each.targets(self._folder, names)
+        )
+        self._folder.claim(dict.fromkeys(targets), self.sources)
+        self._backlog = Backlog(1, backlog)
+
+    def add(self, result: Result) -> None:
+        self._backlog.add(self._write, result)
+
+    def close(self) -> None:
+        if sys.is_finalizing():  # a script left its loop and ended; the threads have finished
+            self._stack.close()
+            return
+        try:
+            self._backlog.add(self._stack.close)
+        finally:
+            self._backlog.close()
+
+    def _write(self, result: Result) -> None:
+        if self._failed or (found := result.found) is None:
+            return
+        try:
+            # Opened late, so that a run that reads nothing leaves an earlier run's files alone.
+            self._writers = self._writers or [
+                self._stack.enter_context(each.open(self._folder, found.names))
+                for each in self._formats
+            ]
+            for write in self._writers:
+                write(result, found, self._names[result.source])
+        except Exception:
+            self._failed = True
+            with self._stack:  # discards the unfinished files
+                raise
