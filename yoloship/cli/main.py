@@ -11,7 +11,7 @@ from yoloship import __version__
 from yoloship.errors import YoloshipError
 from yoloship.extras import explain_missing_extras
 
-COMMANDS = ("demo", "train", "export", "parity", "detect", "eval", "bench", "inspect")
+COMMANDS = ("demo", "train", "export", "parity", "detect", "eval", "bench", "serve", "inspect")
 
 app = typer.Typer(
     add_completion=False,
