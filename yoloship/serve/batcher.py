@@ -100,8 +100,8 @@ class Batcher:
             return RefusalError(error.status, str(error))
         except ImageError as error:
             return RefusalError(413 if "over the limit" in str(error) else 400, str(error))
-        except Exception as error:  # Pillow raises many kinds on damaged metadata
-            return RefusalError(400, f"The image is damaged: {error}.")
+        except Exception as error:
+            return self._failure(error)
         return None
 
     def _work(self) -> None:
@@ -133,10 +133,13 @@ class Batcher:
                 return [*self.detector.detect([job.image for job in jobs], jobs[0].settings)]
         except Exception as error:
             if len(jobs) == 1:
-                log.error("%s: %s", self.name, error, exc_info=not isinstance(error, YoloshipError))
-                return [RefusalError(500, "The model failed. The server's log has the cause.")]
+                return [self._failure(error)]
         # One image, such as one that overflows FP16, must not fail the others.
         return [outcome for job in jobs for outcome in self._detect([job])]
+
+    def _failure(self, error: Exception) -> RefusalError:
+        log.error("%s: %s", self.name, error, exc_info=not isinstance(error, YoloshipError))
+        return RefusalError(500, "Detection failed. The server's log has the cause.")
 
     def _finish(self, job: _Job, outcome: Outcome) -> None:
         job.image = None

@@ -118,7 +118,7 @@ function drawBoxes() {
   $("status").replaceChildren(
     element("strong", "", `${shown.length} ${shown.length === 1 ? "object" : "objects"}`),
     capped ? " (the best; there are more)" : "",
-    element("span", "quiet", `${file.name}, ${width}×${height}, ${milliseconds} ms`),
+    element("span", "quiet", `${file.name}, ${width}×${height}, ${milliseconds}\u00a0ms`),
   );
 }
 
