@@ -12,15 +12,25 @@ def command(
         Literal["onnx", "trt", "checkpoint", "darknet"], Option(help="What to write.")
     ] = "onnx",
     precision: Annotated[
-        Literal["fp32", "fp16"] | None, Option(help="Default: fp32 for ONNX, fp16 for an engine.")
+        Literal["fp32", "fp16", "int8", "fp8"] | None,
+        Option(help="Default: fp32 for ONNX, fp16 for an engine. int8 and fp8 need --data."),
     ] = None,
     size: options.Size = None,
     batch: Annotated[str | None, Option(help="N or MIN:OPT:MAX. Default: 1.")] = None,
     layout: Annotated[
         Literal["heads", "decoded"] | None, Option(help="Raw maps (default), or a table of boxes.")
     ] = None,
-    data: options.Pictures = None,
+    data: Annotated[
+        Path | None, Option(help="A dataset or a folder of images, for parity and calibration.")
+    ] = None,
     images: options.Images = None,
+    target: Annotated[
+        Literal["cpu", "tensorrt"] | None,
+        Option(help="What an int8 ONNX file is laid out for. Default: cpu."),
+    ] = None,
+    max_loss: Annotated[
+        float | None, Option(help="The AP that int8 or fp8 may lose. Default: 0.01.")
+    ] = None,
     out: Annotated[Path | None, Option(help="File or folder. Default: beside MODEL.")] = None,
     cfg: options.Cfg = None,
     names: options.Names = None,

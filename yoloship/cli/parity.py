@@ -21,7 +21,8 @@ def command(
     manifest: options.Manifest = None,
 ) -> None:
     """Check that exports give their source's results; exit 1 if not."""
-    arguments = options.without(locals(), "json") | {"artefacts": artefacts or []}
+    arguments = options.without(locals(), "json")
+    arguments["artefacts"] = artefacts or []
     from yoloship.export import parity
 
     report = parity(**arguments)

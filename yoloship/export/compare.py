@@ -8,7 +8,7 @@ from yoloship.export.report import UNBOUNDED, BoxCounts, Errors
 from yoloship.runtime import formulas
 from yoloship.runtime.decode import OBJECTNESS, Floats, decode, decode_all
 from yoloship.runtime.detections import Settings
-from yoloship.runtime.manifest import BOX_FIELDS, Manifest
+from yoloship.runtime.manifest import BOX_FIELDS, Manifest, Norm
 from yoloship.runtime.nms import nms
 from yoloship.runtime.probe import relative_error
 
@@ -36,7 +36,7 @@ class Outputs(NamedTuple):
         return Outputs(other, [[decode_all(outputs, self.manifest)] for outputs in self.images])
 
 
-def measure(found: Outputs, reference: Outputs) -> Errors:
+def measure(found: Outputs, reference: Outputs, norm: Norm = "max") -> Errors:
     """Cells are compared by index, so "no boxes on either side" proves nothing and cannot pass."""
     if not (found.finite() and reference.finite()):
         return UNBOUNDED
@@ -46,11 +46,11 @@ def measure(found: Outputs, reference: Outputs) -> Errors:
     for ours, theirs in zip(found.images, reference.images, strict=True):
         table, expected = decode_all(ours, found.manifest), decode_all(theirs, reference.manifest)
         if found.manifest.layout == reference.manifest.layout == "heads":
-            raw += [relative_error(*maps) for maps in zip(ours, theirs, strict=True)]
+            raw += [relative_error(a, b, 1, norm) for a, b in zip(ours, theirs, strict=True)]
         else:
-            raw.append(relative_error(table, expected, unit))
+            raw.append(relative_error(table, expected, unit, norm))
         best = np.union1d(_best_cells(table), _best_cells(expected))
-        best_cells.append(relative_error(table[best], expected[best], unit))
+        best_cells.append(relative_error(table[best], expected[best], unit, norm))
     return Errors(max(raw), max(best_cells))
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from yoloship.export.half import HALF_SUFFIX, restore_float
+from yoloship.export.half import HALF_SUFFIX
 from yoloship.export.sources import Source, Trace
 from yoloship.runtime.backends.onnx_runtime import open_session
 from yoloship.runtime.decode import Floats
 from yoloship.runtime.manifest import Manifest
+from yoloship.runtime.onnx_file import restore_float
 
 # Of a tensor's largest value. Folding on another machine moves the last bits, and no more.
 WEIGHT_TOLERANCE = 1e-5

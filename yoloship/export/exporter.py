@@ -1,36 +1,28 @@
-"""`yoloship export`: write under a temporary name, prove parity, and only then rename."""
+"""`yoloship export`: shape a source as asked, and write it only if it is proved."""
 
 import logging
-from contextlib import ExitStack
-from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import get_args
 
-import msgspec
 import onnx
+from msgspec.structs import replace
 
-from yoloship.errors import ModelError, ParityError, YoloshipError
+from yoloship.errors import ModelError, YoloshipError
 from yoloship.export.destination import Format, destination
-from yoloship.export.engine import build_plan, choose_builder, targets_of
-from yoloship.export.half import convert_to_half, restore_float
+from yoloship.export.engine import choose_builder
+from yoloship.export.half import convert_to_half
 from yoloship.export.onnx_decode import append_decode
-from yoloship.export.report import ParityReport, Stage
+from yoloship.export.proved import Exported, write_proved
+from yoloship.export.quantise.request import Quantiser, choose_quantiser
 from yoloship.export.sources import Source, open_source
-from yoloship.export.verifier import Verifier
 from yoloship.export.verify import sample_images
 from yoloship.extras import require
-from yoloship.files import PathLike, sha256_of, staged
-from yoloship.runtime.artefacts import artefact_kind, manifest_beside, onnx_beside
-from yoloship.runtime.manifest import BatchRange, EngineRecord, Layout, Manifest, Precision, Size
-from yoloship.runtime.onnx_file import describe
+from yoloship.files import PathLike
+from yoloship.runtime.artefacts import artefact_kind
+from yoloship.runtime.manifest import BatchRange, Layout, Manifest, Precision, Size, Target
+from yoloship.runtime.onnx_file import describe, restore_float
 from yoloship.runtime.options import ModelOptions
 
 log = logging.getLogger(__name__)
-
-
-class Exported(NamedTuple):
-    path: Path
-    manifest: Manifest
-    parity: ParityReport | None  # None for weight files, which are read back and compared exactly
 
 
 def export(
@@ -43,6 +35,8 @@ def export(
     layout: Layout | None = None,
     data: PathLike | None = None,
     images: PathLike | None = None,
+    target: Target | None = None,
+    max_loss: float | None = None,
     out: PathLike | None = None,
     cfg: PathLike | None = None,
     names: PathLike | None = None,
@@ -51,47 +45,65 @@ def export(
     """Write `model` in another format. If it fails parity, raise ParityError and write nothing.
 
     The defaults are the trained size, batch 1, layout `heads`, and FP32 for ONNX or FP16 for an
-    engine. `data` supplies the pictures that parity runs.
+    engine. `data` supplies the pictures that parity runs. INT8 and FP8 are calibrated on them for
+    `target`, and may lose at most `max_loss` AP (0.01).
     """
     choices = {
         "format": (format, Format),
         "precision": (precision, Precision),
         "layout": (layout, Layout),
+        "target": (target, Target),
     }
     for option, (value, allowed) in choices.items():
         if value not in (None, *get_args(allowed)):
             raise YoloshipError(f"Unknown {option} '{value}': use {', '.join(get_args(allowed))}.")
     options = ModelOptions(size, cfg, names, anchors)
-    target = destination(model, format, out)
+    path = destination(model, format, out)
     if format in ("checkpoint", "darknet"):
         if artefact_kind(model) != "graph":
             raise ModelError(f"{model}: an exported network cannot go back to a weight file.")
-        if precision not in (None, "fp32") or batch or layout:
+        if precision not in (None, "fp32") or batch or layout or target or max_loss is not None:
             raise YoloshipError(
-                f"--precision, --batch and --layout do not apply to --format {format}."
+                "--precision, --batch, --layout, --target and --max-loss do not apply to "
+                f"--format {format}."
             )
         write_weights = require("yoloship.export.weight_files").write_weights
-        exported = Exported(target, write_weights(model, options, target), None)
+        exported = Exported(path, write_weights(model, options, path), None)
     else:
-        if format == "trt":
+        if engine := format == "trt":
             choose_builder()  # fail before the slow steps
-            precision = precision or "fp16"
         pictures = sample_images(data, images)
         source = open_source(model, options)
-        proto, manifest = shaped_onnx(source, precision, batch, layout)
-        write = _write_engine if format == "trt" else _write_onnx
-        exported = write(proto, manifest, _Proof(source, pictures, model), target)
+        was = source.manifest.precision
+        precision = precision or ("fp16" if engine and was == "fp32" else was)
+        quantiser = choose_quantiser(
+            source,
+            precision,
+            engine=engine,
+            target=target,
+            data=data,
+            images=images,
+            max_loss=max_loss,
+        )
+        proto, manifest = shaped_onnx(source, precision, batch, layout, quantiser)
+        exported = write_proved(proto, manifest, source, pictures, path)
         log.info("%s", exported.parity)
-    log.info("Wrote %s", target)
+        if manifest.quantisation:
+            log.info("%s %s", precision, manifest.quantisation)
+    log.info("Wrote %s", path)
     return exported
 
 
 def shaped_onnx(
-    source: Source, precision: Precision | None, batch: int | str | None, layout: Layout | None
+    source: Source,
+    precision: Precision | None,
+    batch: int | str | None,
+    layout: Layout | None,
+    quantiser: Quantiser | None = None,
 ) -> tuple[onnx.ModelProto, Manifest]:
-    """The source as ONNX, with whatever is asked for changed."""
+    """The source as ONNX, with whatever is asked for changed. INT8 and FP8 need a `quantiser`."""
     was = source.manifest
-    manifest = msgspec.structs.replace(
+    manifest = replace(
         was,
         precision=precision or was.precision,
         layout=layout or was.layout,
@@ -104,70 +116,14 @@ def shaped_onnx(
             f"{source.description}: its boxes are decoded already; use --layout decoded."
         )
     proto = source.onnx()
+    if was.holds_fp16:
+        restore_float(proto)
+    if quantiser:  # before any decoding is added, so that every layout shares one calibration
+        proto, record = quantiser(proto, was)
+        manifest = replace(manifest, quantisation=record)
     if manifest.layout != was.layout:
         append_decode(proto, manifest)
-    if was.precision == "fp16":
-        restore_float(proto)
-    if manifest.precision == "fp16":
+    if manifest.holds_fp16:
         convert_to_half(proto)
     describe(proto, manifest)
     return proto, manifest
-
-
-class _Proof:
-    """Collects parity stages, and stops the export at the first that fails."""
-
-    def __init__(self, source: Source, pictures: list[Path], origin: PathLike) -> None:
-        self.verifier = Verifier(source, pictures)
-        self.report = ParityReport(source.description, ())
-        self._origin = origin
-        for stage in self.verifier.fused_stages():
-            self.require(stage)
-
-    def require(self, stage: Stage) -> None:
-        self.report = ParityReport(self.report.reference, (*self.report.stages, stage))
-        if not self.report.passed:
-            raise ParityError(
-                f"{self._origin}: the export failed, and nothing was written. {self.report}"
-            )
-
-
-def _write_onnx(
-    proto: onnx.ModelProto, manifest: Manifest, proof: _Proof, target: Path
-) -> Exported:
-    with staged(target) as temporary:
-        temporary.write_bytes(proto.SerializeToString())
-        proof.require(proof.verifier.onnx_stage(temporary, target))
-    return Exported(target, manifest, proof.report)
-
-
-def _write_engine(
-    proto: onnx.ModelProto, manifest: Manifest, proof: _Proof, target: Path
-) -> Exported:
-    library = choose_builder()
-    with ExitStack() as files:
-        described, plan, origin = (
-            files.enter_context(staged(path))
-            for path in (manifest_beside(target), target, onnx_beside(target))
-        )
-        origin.write_bytes(proto.SerializeToString())
-        proof.require(proof.verifier.onnx_stage(origin, onnx_beside(target)))
-        log.info("Building the engine with %s", library)
-        plan.write_bytes(build_plan(origin.read_bytes(), manifest))
-        record = EngineRecord(
-            plan_sha256=sha256_of(plan),
-            onnx_sha256=sha256_of(origin),
-            builder=library.flavour,
-            version=library.version,
-            targets=targets_of(library),
-            ran=False,
-            probe=proof.verifier.probe(manifest),
-        )
-        stage = proof.verifier.engine_stage(
-            plan, msgspec.structs.replace(manifest, engine=record), target
-        )
-        proof.require(stage)
-        record = msgspec.structs.replace(record, ran=stage.status == "passed")
-        manifest = msgspec.structs.replace(manifest, engine=record)
-        described.write_bytes(msgspec.json.format(manifest.to_json().encode()))
-    return Exported(target, manifest, proof.report)

@@ -26,7 +26,8 @@ class GraphSource:
     description = "the unfused PyTorch model"
     fixed_batch = False
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, name: str = "") -> None:
+        self.name = name or model.manifest.architecture
         self.model = model.with_manifest(source_sha256=model.sha256())
         self.manifest = self.model.manifest
         self._fused_model = optimise(fuse(self.model))
@@ -37,7 +38,7 @@ class GraphSource:
     def open(cls, path: PathLike, options: ModelOptions) -> "GraphSource":
         if not has_weights(path):
             log.warning("%s has no weights: it gets random ones and will detect nothing.", path)
-        return cls(load_model(path, options))
+        return cls(load_model(path, options), str(path))
 
     def onnx(self) -> onnx.ModelProto:
         return to_onnx(self._fused_model)

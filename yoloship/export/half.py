@@ -11,6 +11,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from yoloship.errors import ModelError
+from yoloship.export.onnx_builder import replace_nodes
 
 FP16_MAX = float(np.finfo(np.float16).max)
 HALF_SUFFIX = "/fp16"
@@ -54,23 +55,7 @@ def convert_to_half(proto: onnx.ModelProto) -> None:
                     node.output[index] = half_name[name]
                     casts.append(_cast(half_name[name], name, TensorProto.FLOAT))
         nodes += [node, *casts]
-    _replace_nodes(graph, nodes)
-
-
-def restore_float(proto: onnx.ModelProto) -> None:
-    """Edit a file so that everything FP16 in it is FP32. Weights stay as they were rounded."""
-    graph = proto.graph
-    embedded = [attribute.t for node in graph.node for attribute in node.attribute]
-    for tensor in [*graph.initializer, *embedded]:
-        if tensor.data_type == TensorProto.FLOAT16:
-            values = numpy_helper.to_array(tensor).astype(np.float32)
-            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
-    for value in [*graph.input, *graph.output]:
-        value.type.tensor_type.elem_type = TensorProto.FLOAT
-    del graph.value_info[:]
-    for node in graph.node:
-        if node.op_type == "Cast" and helper.get_node_attr_value(node, "to") == TensorProto.FLOAT16:
-            node.CopyFrom(_cast(node.input[0], node.output[0], TensorProto.FLOAT))
+    replace_nodes(graph, nodes)
 
 
 def simulate_half(proto: onnx.ModelProto) -> None:
@@ -94,7 +79,7 @@ def simulate_half(proto: onnx.ModelProto) -> None:
                     nodes.append(_cast(f"{name}/narrowed", rounded[name], TensorProto.FLOAT))
                 node.input[index] = rounded[name]
         nodes.append(node)
-    _replace_nodes(graph, nodes)
+    replace_nodes(graph, nodes)
 
 
 def _network_values(graph: onnx.GraphProto) -> set[str]:
@@ -122,13 +107,3 @@ def _half_tensor(tensor: TensorProto, name: str) -> TensorProto:
 
 def _cast(source: str, target: str, dtype: int) -> onnx.NodeProto:
     return helper.make_node("Cast", [source], [target], f"{target}/cast", to=dtype)
-
-
-def _replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
-    copies = onnx.GraphProto(node=nodes)
-    del graph.node[:], graph.value_info[:]
-    graph.node.extend(copies.node)
-    used = {name for node in graph.node for name in node.input}
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name not in used:
-            del graph.initializer[index]

@@ -37,3 +37,14 @@ class OnnxBuilder:
         if key not in self._constants:
             self._constants[key] = self.tensor(f"constant.{len(self._graph.initializer)}", value)
         return self._constants[key]
+
+
+def replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+    """Make `nodes` the graph's, and drop the tensors that none of them reads."""
+    copies = onnx.GraphProto(node=nodes)
+    del graph.node[:], graph.value_info[:]
+    graph.node.extend(copies.node)
+    used = {name for node in graph.node for name in node.input}
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in used:
+            del graph.initializer[index]

@@ -6,7 +6,8 @@ from pathlib import Path
 import msgspec
 import onnx
 
-from yoloship.export.half import restore_float, simulate_half
+from yoloship.export.half import simulate_half
+from yoloship.export.quantise.qdq import dequantised
 from yoloship.export.sources import Trace
 from yoloship.extras import require
 from yoloship.files import sha256_of
@@ -19,6 +20,7 @@ from yoloship.runtime.pipeline import HostNetwork
 
 class OnnxSource:
     def __init__(self, path: Path, options: ModelOptions) -> None:
+        self.name = str(path)
         self.description = f"{path} on ONNX Runtime"
         self._path = path
         self._proto, manifest = open_onnx(path, options)
@@ -35,9 +37,7 @@ class OnnxSource:
         return copy.deepcopy(self._proto)
 
     def rounded(self) -> HostNetwork:
-        proto = self.onnx()
-        if self.manifest.precision == "fp16":
-            restore_float(proto)
+        proto = dequantised(self.onnx())
         simulate_half(proto)
         return CpuNetwork(proto, self.manifest, self._path, literal=True)
 

@@ -8,7 +8,10 @@ from msgspec import Struct
 
 
 class Errors(Struct, frozen=True):
-    """Each is max |difference| / (|reference| + 1), over all images."""
+    """Each is the largest |difference| / (|reference| + 1) in any image.
+
+    For INT8 and FP8, whose single worst value says little, it is the worst image's RMS.
+    """
 
     raw: float  # the network's outputs
     best_cells: float  # boxes and scores of the best-scoring cells, before NMS

@@ -21,6 +21,7 @@ Trace = Iterator[tuple[str, Floats]]  # each layer's name and result, in order
 
 
 class Source(Protocol):
+    name: str  # its file, for messages
     description: str
     manifest: Manifest
     fixed_batch: bool  # its graph holds the batch size, which therefore cannot change

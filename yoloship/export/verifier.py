@@ -11,6 +11,7 @@ from yoloship.errors import ModelError
 from yoloship.export import divergence
 from yoloship.export.compare import Outputs, count_boxes, measure
 from yoloship.export.engine import can_run
+from yoloship.export.quantise.proof import QuantisedProof
 from yoloship.export.report import Errors, Stage
 from yoloship.export.sources import Source
 from yoloship.runtime.artefacts import open_onnx
@@ -21,13 +22,15 @@ from yoloship.runtime.decode import Floats
 from yoloship.runtime.devices import first_gpu
 from yoloship.runtime.images import load_image
 from yoloship.runtime.letterbox import letterbox_batch
-from yoloship.runtime.manifest import Manifest, Probe
+from yoloship.runtime.manifest import Manifest, Norm, Probe
 from yoloship.runtime.pipeline import HostNetwork, HostPipeline, Pipeline
 from yoloship.runtime.probe import make_probe, probe_input, structured_picture
 
 FP32_LIMIT = 1e-3
 FP16_MULTIPLE = 4  # of the error that rounding each layer gives; other kernels round elsewhere
+QUANTISED_MULTIPLE = 2  # likewise: one code that rounds the other way changes all after it
 MAX_IMAGES = 8
+_OTHER_WEIGHTS = "its weights are not the source's"
 _RULES = ("names", "levels", "canvas", "score_rule", "resize", "pad_value", "color_order")
 
 
@@ -43,6 +46,7 @@ class Verifier:
         ]
         self._inputs = letterbox_batch(pictures, manifest)[0]
         self._reference = self._run_each(source.reference)
+        self._quantised: dict[object, QuantisedProof] = {}  # filled by each file's `onnx_stage`
         if not self._reference.finite():
             raise ModelError(f"{source.description} itself gives NaN or infinite values.")
 
@@ -64,14 +68,20 @@ class Verifier:
         proto, manifest = open_onnx(path)
         if reason := self._other_rules(manifest):
             return Stage("onnx", "failed", str(label), reason=reason)
+        if manifest.quantisation:
+            proof = QuantisedProof(source, proto, manifest, label)
+            self._quantised[manifest.precision, manifest.quantisation] = proof
+            if layer := proof.first_changed_layer():
+                return Stage("onnx", "failed", str(label), None, None, None, layer, _OTHER_WEIGHTS)
         pipeline = HostPipeline(CpuNetwork(proto, manifest, label))
         # Two sizes show that nothing holds the batch size; large ones would only take longer.
         sizes = {manifest.batch.min, min(manifest.batch.min + 1, manifest.batch.max)}
         stage = self._judge("onnx", label, *self._run_batches(pipeline, sizes))
+        if manifest.quantisation:
+            return stage
         if layer := divergence.first_changed_weight(proto, source):
-            reason = "its weights are not the source's"
             return msgspec.structs.replace(
-                stage, status="failed", first_divergent_layer=layer, reason=reason
+                stage, status="failed", first_divergent_layer=layer, reason=_OTHER_WEIGHTS
             )
         if stage.status == "failed" and not stage.reason:
             image = self._inputs[:1]
@@ -88,7 +98,7 @@ class Verifier:
             return Stage("engine", "failed", str(label), reason=reason)
         gpu = first_gpu()
         flavours = [manifest.engine.builder] if manifest.engine else installed_flavours()
-        if not (gpu and flavours and can_run(flavours[0], gpu)):
+        if not (gpu and flavours and can_run(flavours[0], gpu, manifest.precision)):
             reason = "nothing here can run it; it is checked for gross error whenever it loads"
             if manifest.engine is None:
                 raise ModelError(f"{label}: checking another tool's plan needs TensorRT and a GPU.")
@@ -101,8 +111,11 @@ class Verifier:
             pipeline.close()
 
     def probe(self, manifest: Manifest) -> Probe:
-        expected = self._run_each(self._source.reference, probe_input(manifest))
+        picture = probe_input(manifest)
+        expected = self._run_each(self._source.reference, picture)
         (outputs,) = expected.in_layout_of(manifest).images
+        if manifest.quantisation:  # calibration never saw the picture, so its error is its own
+            return make_probe(outputs, self._rounding_noise(manifest, picture).raw, "rms")
         return make_probe(outputs, self._limits(manifest).raw)
 
     def _judge(
@@ -113,13 +126,14 @@ class Verifier:
         reference: Outputs,
     ) -> Stage:
         artefact = None if label is None else str(label)
-        if found.manifest.precision == "fp16" and not self._rounded.finite():
+        if found.manifest.holds_fp16 and not self._rounded.finite():
             # ONNX Runtime's CPU kernels compute in FP32 and may hide what a GPU would not.
             trace = self._source.trace(self._source.rounded(), self._inputs)
             layer = next((name for name, value in trace if not np.isfinite(value).all()), None)
             reason = "its values overflow FP16; use --precision fp32"
             return Stage(name, "failed", artefact, first_divergent_layer=layer, reason=reason)
-        errors, limits = measure(found, reference), self._limits(found.manifest)
+        norm: Norm = "rms" if found.manifest.quantisation else "max"
+        errors, limits = measure(found, reference, norm), self._limits(found.manifest)
         boxes = count_boxes(found, reference) if found.finite() else None
         return Stage(
             name, "passed" if errors.within(limits) else "failed", artefact, errors, limits, boxes
@@ -128,8 +142,17 @@ class Verifier:
     def _limits(self, manifest: Manifest) -> Errors:
         if manifest.precision == "fp32":
             return Errors(FP32_LIMIT, FP32_LIMIT)
-        errors = measure(self._rounded.in_layout_of(manifest), self._reference)
-        return Errors(*(FP32_LIMIT + FP16_MULTIPLE * e for e in msgspec.structs.astuple(errors)))
+        if manifest.quantisation:
+            multiple, errors = QUANTISED_MULTIPLE, self._rounding_noise(manifest, self._inputs)
+        else:
+            multiple = FP16_MULTIPLE
+            errors = measure(self._rounded.in_layout_of(manifest), self._reference)
+        return Errors(*(FP32_LIMIT + multiple * e for e in msgspec.structs.astuple(errors)))
+
+    def _rounding_noise(self, manifest: Manifest, inputs: Floats) -> Errors:
+        proof = self._quantised[manifest.precision, manifest.quantisation]
+        simulated, unrounded = (self._run_each(form, inputs) for form in proof.both_forms())
+        return measure(simulated.in_layout_of(manifest), unrounded, "rms")
 
     @cached_property
     def _rounded(self) -> Outputs:

@@ -1,5 +1,6 @@
 """`yoloship parity`: prove that artefacts give their source's results."""
 
+import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,9 +35,8 @@ def parity(
     """
     options = ModelOptions(size, cfg, names, anchors)
     pictures = sample_images(data, images)
-    paths = [
-        Path(path) for path in (artefacts if isinstance(artefacts, list | tuple) else [artefacts])
-    ]
+    given = [artefacts] if isinstance(artefacts, str | os.PathLike) else artefacts
+    paths = [Path(path) for path in given]
     if not paths:
         source = open_source(model, options)
         verifier = Verifier(source, pictures)
@@ -77,15 +77,18 @@ def _artefact_stages(
 ) -> list[Stage]:
     if artefact_kind(path) == "onnx":
         return [verifier.onnx_stage(path, path)]
-    engine = verifier.engine_stage(path, manifest, path)
     origin = Path(given_onnx or onnx_beside(path))
-    if manifest.engine and not (
+    if not manifest.engine or (
         origin.is_file() and sha256_of(origin) == manifest.engine.onnx_sha256
     ):
-        if engine.status == "built, not run":
-            raise ModelError(
-                f"{path}: nothing here can run it, and {origin}, which would be checked instead, "
-                "is absent or not the file that it was built from."
-            )
-        return [engine]
-    return [verifier.onnx_stage(origin, origin), engine]
+        return [verifier.onnx_stage(origin, origin), verifier.engine_stage(path, manifest, path)]
+    absent = "is absent or not the file that it was built from."
+    if manifest.quantisation:
+        raise ModelError(f"{path}: {origin}, which holds its calibration, {absent}")
+    engine = verifier.engine_stage(path, manifest, path)
+    if engine.status == "built, not run":
+        raise ModelError(
+            f"{path}: nothing here can run it, and {origin}, which would be checked instead, "
+            f"{absent}"
+        )
+    return [engine]

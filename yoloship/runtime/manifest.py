@@ -18,7 +18,10 @@ MAX_CANVAS_SIDE = 8192
 MAX_BATCH = 1024
 BOX_FIELDS = 5  # x, y, width, height, objectness; the classes follow
 
-Precision = Literal["fp32", "fp16"]
+Precision = Literal["fp32", "fp16", "int8", "fp8"]
+QUANTISED: tuple[Precision, ...] = ("int8", "fp8")
+Target = Literal["cpu", "tensorrt"]  # whose kernels the Q/DQ nodes are placed for
+Norm = Literal["max", "rms"]
 Layout = Literal["heads", "decoded"]
 Positive = Annotated[int, Meta(gt=0)]
 
@@ -101,7 +104,50 @@ class Probe(Struct, frozen=True):
 
     positions: tuple[int, ...]
     values: tuple[float, ...]
-    limit: float  # on max |difference| / (|value| + 1)
+    limit: float  # on |difference| / (|value| + 1)
+    norm: Norm = "max"
+
+
+class GateResult(Struct, frozen=True):
+    """What quantisation cost, on images that calibration did not use."""
+
+    target: Target
+    metric: Literal["ap", "agreement"]  # against labels, or against the float model's boxes
+    images: int
+    reference: float  # the float model's figure
+    found: float
+    limit: float
+
+    @property
+    def loss(self) -> float:
+        return self.reference - self.found
+
+    @property
+    def passed(self) -> bool:
+        return self.loss <= self.limit
+
+    def __str__(self) -> str:
+        name = "AP" if self.metric == "ap" else "agreement with FP32"
+        return (
+            f"{name} {self.reference:.4f} to {self.found:.4f} on {self.images} held-out images "
+            f"(loss {self.loss:.4f}, limit {self.limit:g})"
+        )
+
+
+class Quantisation(Struct, frozen=True):
+    """How an INT8 or FP8 network was made."""
+
+    target: Target
+    float_layers: tuple[str, ...] = ()  # convolutions kept in float, besides those that always are
+    share: float = 0.0  # of the multiply-adds, quantised
+    gates: tuple[GateResult, ...] = ()  # one for each target that was measured
+
+    def __str__(self) -> str:
+        kept = ", ".join(self.float_layers) or "none"
+        return (
+            f"for {self.target}: {self.share:.1%} of the multiply-adds are quantised. "
+            f"Sensitive layers kept in float: {kept}."
+        )
 
 
 class EngineRecord(Struct, frozen=True):
@@ -132,6 +178,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     color_order: Literal["rgb"] = "rgb"  # the input is RGB / 255, NCHW
     eval_iou: float = 0.65  # the NMS threshold that this family's published AP uses
     precision: Precision = "fp32"
+    quantisation: Quantisation | None = None  # for int8 and fp8
     layout: Layout = "heads"
     batch: BatchRange = BatchRange()
     source_sha256: str = ""  # of the weights that the artefact was exported from
@@ -145,6 +192,15 @@ class Manifest(Struct, frozen=True, kw_only=True):
                 f"Size {self.canvas}: {self.architecture} needs multiples of {stride}, "
                 f"such as {width + -width % stride}x{height + -height % stride}."
             )
+
+    @property
+    def target(self) -> Target | None:
+        return self.quantisation.target if self.quantisation else None
+
+    @property
+    def holds_fp16(self) -> bool:
+        """What TensorRT does not quantise, it computes in FP16."""
+        return self.precision == "fp16" or self.target == "tensorrt"
 
     @property
     def fields(self) -> int:

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
+from onnx import TensorProto, numpy_helper
 
 from yoloship.errors import ModelError
 from yoloship.runtime.manifest import METADATA_KEY, Manifest
@@ -21,8 +23,17 @@ def read_onnx(path: Path) -> onnx.ModelProto:
     return proto
 
 
+def metadata(proto: onnx.ModelProto) -> dict[str, str]:
+    """Our own entries of a file's metadata."""
+    return {entry.key: entry.value for entry in proto.metadata_props if "yoloship." in entry.key}
+
+
+def set_metadata(proto: onnx.ModelProto, key: str, value: str) -> None:
+    onnx.helper.set_model_props(proto, metadata(proto) | {key: value})
+
+
 def stored_manifest(proto: onnx.ModelProto, origin: object) -> Manifest | None:
-    text = next((entry.value for entry in proto.metadata_props if entry.key == METADATA_KEY), None)
+    text = metadata(proto).get(METADATA_KEY)
     return None if text is None else Manifest.from_json(text, origin)
 
 
@@ -34,4 +45,21 @@ def describe(proto: onnx.ModelProto, manifest: Manifest) -> None:
         dtype = value.type.tensor_type.elem_type
         value.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtype, [batch, *shape]))
     del proto.graph.value_info[:]
-    onnx.helper.set_model_props(proto, {METADATA_KEY: manifest.to_json()})
+    set_metadata(proto, METADATA_KEY, manifest.to_json())
+
+
+def restore_float(proto: onnx.ModelProto) -> None:
+    """Edit a file so that everything FP16 in it is FP32. Weights stay as they were rounded."""
+    graph = proto.graph
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for tensor in [*graph.initializer, *(attribute.t for attribute in attributes)]:
+        if tensor.data_type == TensorProto.FLOAT16:
+            values = numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for value in [*graph.input, *graph.output]:
+        if value.type.tensor_type.elem_type == TensorProto.FLOAT16:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
+    del graph.value_info[:]
+    for attribute in attributes:
+        if attribute.name == "to" and attribute.i == TensorProto.FLOAT16:  # a Cast
+            attribute.i = TensorProto.FLOAT

@@ -6,7 +6,7 @@ from yoloship.errors import ParityError
 from yoloship.runtime.decode import Floats
 from yoloship.runtime.images import Pixels
 from yoloship.runtime.letterbox import letterbox_batch
-from yoloship.runtime.manifest import Canvas, Manifest, Probe
+from yoloship.runtime.manifest import Canvas, Manifest, Norm, Probe
 from yoloship.runtime.pipeline import Pipeline
 
 PROBE_VALUES = 128
@@ -40,19 +40,20 @@ def probe_input(manifest: Manifest) -> Floats:
     return letterbox_batch([structured_picture(manifest.canvas)], manifest)[0]
 
 
-def make_probe(outputs: list[Floats], limit: float) -> Probe:
+def make_probe(outputs: list[Floats], limit: float, norm: Norm = "max") -> Probe:
     """Sample a verified source's outputs for `probe_input`; `limit` is parity's own."""
     values = _flat(outputs)
     positions = np.sort(np.random.default_rng(0).integers(len(values), size=PROBE_VALUES))
     sampled = values[positions].tolist()
-    return Probe(tuple(positions.tolist()), tuple(sampled), max(GROSS_ERROR, 2 * limit))
+    return Probe(tuple(positions.tolist()), tuple(sampled), max(GROSS_ERROR, 2 * limit), norm)
 
 
 def check_probe(pipeline: Pipeline, origin: object) -> None:
     if (record := pipeline.manifest.engine) is None:
         return
     found = _flat([output[0] for output in pipeline.run_network(probe_input(pipeline.manifest))])
-    error = relative_error(found[list(record.probe.positions)], np.array(record.probe.values))
+    expected = np.array(record.probe.values)
+    error = relative_error(found[list(record.probe.positions)], expected, norm=record.probe.norm)
     if not error <= record.probe.limit:
         raise ParityError(
             f"{origin}: on this GPU its outputs differ from its source's by {error:.3g} "
@@ -60,10 +61,13 @@ def check_probe(pipeline: Pipeline, origin: object) -> None:
         )
 
 
-def relative_error(found: np.ndarray, reference: np.ndarray, unit: np.ndarray | float = 1) -> float:
-    """max |difference| / (|reference| + unit); infinite if either side is not finite."""
+def relative_error(
+    found: np.ndarray, reference: np.ndarray, unit: np.ndarray | float = 1, norm: Norm = "max"
+) -> float:
+    """The norm of |difference| / (|reference| + unit); infinite if either side is not finite."""
     with np.errstate(invalid="ignore", over="ignore"):
-        error = float(np.max(np.abs(found - reference) / (np.abs(reference) + unit)))
+        errors = np.abs(found - reference) / (np.abs(reference) + unit)
+        error = float(errors.max() if norm == "max" else np.sqrt(np.square(errors).mean()))
     return error if np.isfinite(error) else np.inf
 
 

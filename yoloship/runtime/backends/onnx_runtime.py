@@ -4,6 +4,7 @@ import os
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is on unless this precedes the import
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,15 @@ from yoloship.runtime.decode import Floats
 from yoloship.runtime.devices import choose_gpu
 from yoloship.runtime.gpu.interface import Cuda, DeviceArray
 from yoloship.runtime.manifest import Manifest, Precision
+from yoloship.runtime.onnx_file import restore_float
 from yoloship.runtime.options import ModelOptions
 from yoloship.runtime.pipeline import HostPipeline, Pipeline
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
-_DTYPES = {"tensor(float)": np.dtype(np.float32), "tensor(float16)": np.dtype(np.float16)}
+_DTYPES: dict[str, np.dtype] = {
+    "tensor(float)": np.dtype(np.float32),
+    "tensor(float16)": np.dtype(np.float16),
+}
 
 
 def open_pipeline(
@@ -76,13 +81,19 @@ class _Network:
         self._tensors = [*session.get_inputs(), *session.get_outputs()]
         if manifest.levels:  # a foreign file's manifest was read from these very shapes
             check_shapes(manifest, [tensor.shape for tensor in self._tensors], origin)
-        self.input_dtype, self.output_dtype = (_DTYPES[tensor.type] for tensor in self._tensors[:2])
+        self.input_dtype: np.dtype = _DTYPES[self._tensors[0].type]
+        self.output_dtype: np.dtype = _DTYPES[self._tensors[1].type]
 
 
 class CpuNetwork(_Network):
     def __init__(
         self, proto: onnx.ModelProto, manifest: Manifest, origin: object, *, literal: bool = False
     ) -> None:
+        if manifest.target == "tensorrt":
+            # A simulation. ONNX Runtime's own fusions of such a graph give wrong values for FP8,
+            # saturate full-range INT8 weights without VNNI, and once truncated FP16.
+            restore_float(proto := copy.deepcopy(proto))
+            literal = True
         super().__init__(open_session(proto, origin, literal=literal), manifest, origin)
 
     def run(self, batch: Floats) -> list[Floats]:
@@ -97,7 +108,7 @@ class CudaNetwork(_Network):
         onnxruntime.preload_dlls()
         settings = {"device_id": cuda.ordinal, "user_compute_stream": cuda.stream, "use_tf32": 0}
         provider = CUDA_PROVIDER, {key: str(value) for key, value in settings.items()}
-        session = open_session(proto, origin, provider)
+        session = open_session(proto, origin, provider, literal=manifest.target is not None)
         if session.get_providers()[0] != CUDA_PROVIDER:  # it falls back with only a warning
             raise DeviceError(
                 f"{origin}: ONNX Runtime's CUDA provider did not load; check its CUDA and cuDNN "

@@ -1,0 +1,94 @@
+"""Write an ONNX file or an engine under a temporary name, prove parity, and only then rename."""
+
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import onnx
+
+from yoloship.errors import ParityError
+from yoloship.export.engine import build_plan, choose_builder, plan_built_earlier, targets_of
+from yoloship.export.report import ParityReport, Stage
+from yoloship.export.sources import Source
+from yoloship.export.verifier import Verifier
+from yoloship.files import sha256_of, staged
+from yoloship.runtime.artefacts import artefact_kind, manifest_beside, onnx_beside
+from yoloship.runtime.manifest import EngineRecord, Manifest
+
+log = logging.getLogger(__name__)
+
+
+class Exported(NamedTuple):
+    path: Path
+    manifest: Manifest
+    parity: ParityReport | None  # None for weight files, which are read back and compared exactly
+
+
+def write_proved(
+    proto: onnx.ModelProto, manifest: Manifest, source: Source, pictures: list[Path], path: Path
+) -> Exported:
+    write = _write_engine if artefact_kind(path) == "engine" else _write_onnx
+    return write(proto, manifest, _Proof(source, pictures), path)
+
+
+class _Proof:
+    """Collects parity stages, and stops the export at the first that fails."""
+
+    def __init__(self, source: Source, pictures: list[Path]) -> None:
+        self.verifier = Verifier(source, pictures)
+        self.report = ParityReport(source.description, ())
+        self._origin = source.name
+        for stage in self.verifier.fused_stages():
+            self.require(stage)
+
+    def require(self, stage: Stage) -> None:
+        self.report = ParityReport(self.report.reference, (*self.report.stages, stage))
+        if not self.report.passed:
+            raise ParityError(
+                f"{self._origin}: the export failed, and nothing was written. {self.report}"
+            )
+
+
+def _write_onnx(
+    proto: onnx.ModelProto, manifest: Manifest, proof: _Proof, target: Path
+) -> Exported:
+    with staged(target) as temporary:
+        temporary.write_bytes(proto.SerializeToString())
+        proof.require(proof.verifier.onnx_stage(temporary, target))
+    return Exported(target, manifest, proof.report)
+
+
+def _write_engine(
+    proto: onnx.ModelProto, manifest: Manifest, proof: _Proof, target: Path
+) -> Exported:
+    library = choose_builder()
+    with ExitStack() as files:
+        described, plan, origin = (
+            files.enter_context(staged(path))
+            for path in (manifest_beside(target), target, onnx_beside(target))
+        )
+        origin.write_bytes(proto.SerializeToString())
+        proof.require(proof.verifier.onnx_stage(origin, onnx_beside(target)))
+        onnx_sha256 = sha256_of(origin)
+        earlier = plan_built_earlier(target, onnx_sha256, manifest)
+        log.info("Reusing the engine of %s" if earlier else "Building the engine with %s", library)
+        plan.write_bytes(earlier or build_plan(origin.read_bytes(), manifest))
+        record = EngineRecord(
+            plan_sha256=sha256_of(plan),
+            onnx_sha256=onnx_sha256,
+            builder=library.flavour,
+            version=library.version,
+            targets=targets_of(library, manifest),
+            ran=False,
+            probe=proof.verifier.probe(manifest),
+        )
+        stage = proof.verifier.engine_stage(
+            plan, msgspec.structs.replace(manifest, engine=record), target
+        )
+        proof.require(stage)
+        record = msgspec.structs.replace(record, ran=stage.status == "passed")
+        manifest = msgspec.structs.replace(manifest, engine=record)
+        described.write_bytes(msgspec.json.format(manifest.to_json().encode()))
+    return Exported(target, manifest, proof.report)

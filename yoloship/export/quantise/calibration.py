@@ -1,0 +1,118 @@
+"""Measure each value's range on the user's images, once for every precision and target."""
+
+import copy
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import onnx
+from msgspec import Struct
+from tqdm import tqdm
+
+from yoloship import __version__
+from yoloship.errors import DataError, ModelError
+from yoloship.export.cache import cache_key, read_cached, write_cached
+from yoloship.export.onnx_builder import OnnxBuilder, replace_nodes
+from yoloship.export.quantise.histogram import Histogram, Range
+from yoloship.export.quantise.topology import Topology
+from yoloship.files import sha256_of
+from yoloship.runtime.backends.onnx_runtime import open_session
+from yoloship.runtime.images import load_image
+from yoloship.runtime.letterbox import letterbox_batch
+from yoloship.runtime.manifest import Canvas, Manifest
+from yoloship.runtime.onnx_file import metadata, set_metadata
+
+FORMAT_VERSION = 1
+METADATA_KEY = "yoloship.calibration"
+SAMPLE_SIZE = 1 << 17  # of one value's elements in one image, at most
+
+log = logging.getLogger(__name__)
+
+
+class Calibration(Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    key: str  # a hash of the network, its canvas and preprocessing, and the images
+    canvas: Canvas
+    images: int
+    ranges: dict[str, Range]
+
+    def store_in(self, proto: onnx.ModelProto) -> None:
+        set_metadata(proto, METADATA_KEY, msgspec.json.encode(self).decode())
+
+    @classmethod
+    def stored_in(cls, proto: onnx.ModelProto, origin: object) -> "Calibration":
+        if (calibration := _parsed(metadata(proto).get(METADATA_KEY))) is None:
+            raise ModelError(
+                f"{origin}: its calibration is missing, damaged, or newer than this yoloship reads "
+                f"(format {FORMAT_VERSION}). Export the float model again."
+            )
+        return calibration
+
+
+def calibrate(network: Topology, manifest: Manifest, images: Sequence[Path]) -> Calibration:
+    """Images go through the letterbox that inference uses. The result is cached."""
+    if not images:
+        raise DataError("Calibration needs images: give a dataset or a folder with --data.")
+    key = cache_key(_inputs(network, manifest, images))
+    name = f"calibration/{key}.json"
+    if (cached := _parsed(read_cached(name))) and cached.key == key:
+        log.info("Reusing the calibration on these %d images", len(images))
+        return cached
+    log.info("Calibrating on %d images", len(images))
+    values = [value for value in network.producer if value in network.shapes]
+    session = open_session(_with_statistics(network, values), "The model to calibrate")
+    histograms = {value: Histogram() for value in values}
+    for path in tqdm(images, "calibrate", leave=False, disable=None):
+        batch = letterbox_batch([load_image(path)], manifest)[0].repeat(manifest.batch.min, axis=0)
+        results = iter(session.run(None, {network.input: batch}))
+        for value, sample, low, high in zip(values, results, results, results, strict=True):
+            if not (np.isfinite(sample).all() and np.isfinite([low, high]).all()):
+                raise ModelError(f"{path}: layer {value} gives NaN or infinite values for it.")
+            histograms[value].add(sample, float(low), float(high))
+    ranges = {value: histograms[value].best_range(network.activation(value)[1]) for value in values}
+    ranges[network.input] = Range(0, 1, 1, 1)  # 255 steps hold the pixels exactly
+    calibration = Calibration(key=key, canvas=manifest.canvas, images=len(images), ranges=ranges)
+    write_cached(name, msgspec.json.encode(calibration))
+    return calibration
+
+
+def _parsed(text: str | bytes | None) -> Calibration | None:
+    try:
+        calibration = msgspec.json.decode(text or "", type=Calibration)
+    except msgspec.DecodeError:
+        return None
+    return calibration if calibration.format_version == FORMAT_VERSION else None
+
+
+def _inputs(network: Topology, manifest: Manifest, images: Sequence[Path]) -> Iterator[bytes | str]:
+    preprocessing = manifest.canvas, manifest.resize, manifest.pad_value, manifest.color_order
+    yield msgspec.json.encode([FORMAT_VERSION, __version__, *preprocessing])
+    graph = network.proto.graph
+    yield from (node.SerializeToString() for node in graph.node)
+    yield from (tensor.SerializeToString() for tensor in graph.initializer)
+    yield from map(sha256_of, images)
+
+
+def _with_statistics(network: Topology, values: list[str]) -> onnx.ModelProto:
+    """The network with three outputs for each value: a sample of it, its least and its greatest."""
+    proto = copy.deepcopy(network.proto)
+    replace_nodes(proto.graph, network.body)
+    del proto.graph.output[:]
+    out = OnnxBuilder(proto.graph)
+    for value in values:
+        size = max(1, math.prod(network.shapes[value]))
+        step = -(-size // SAMPLE_SIZE)
+        while math.gcd(step, size) > 1:  # or it would meet the same columns in every row
+            step += 1
+        flat = out.node("Reshape", f"{value}/flat", value, out.integers(-1))
+        bounds = map(out.integers, (0, 2**62, 0, step))
+        outputs = (
+            out.node("Slice", f"{value}/sample", flat, *bounds),
+            out.node("ReduceMin", f"{value}/least", flat, keepdims=0),
+            out.node("ReduceMax", f"{value}/greatest", flat, keepdims=0),
+        )
+        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
+    return proto

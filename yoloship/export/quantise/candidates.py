@@ -1,0 +1,72 @@
+"""The quantised forms of one float network: any precision, target and set of float layers."""
+
+from collections.abc import Collection
+
+import msgspec
+import onnx
+
+from yoloship.errors import ModelError
+from yoloship.export.half import convert_to_half
+from yoloship.export.quantise.calibration import Calibration
+from yoloship.export.quantise.qdq import dequantised, quantised
+from yoloship.export.quantise.topology import Topology
+from yoloship.runtime.backends.onnx_runtime import CpuNetwork
+from yoloship.runtime.manifest import Manifest, Precision, Quantisation, Target
+from yoloship.runtime.onnx_file import describe
+
+MIN_OPSET, MIN_IR_VERSION = 19, 9  # for FP8, and for FP16 scales
+
+
+class Candidate:
+    """A Q/DQ graph, still FP32 between its quantised layers."""
+
+    def __init__(
+        self,
+        network: Topology,
+        manifest: Manifest,
+        calibration: Calibration,
+        precision: Precision,
+        target: Target,
+        float_layers: Collection[str] = (),
+    ) -> None:
+        possible = network.layers(precision)
+        if unknown := set(float_layers) - set(network.convolutions):
+            raise ModelError(f"{manifest.architecture} has no convolution named {min(unknown)}.")
+        layers = {layer for layer in possible if layer not in float_layers}
+        if not layers:
+            raise ModelError(f"{manifest.architecture} has no convolution that suits {precision}.")
+        record = Quantisation(target, tuple(float_layers), network.share(layers))
+        self.record = record
+        self.manifest = msgspec.structs.replace(manifest, precision=precision, quantisation=record)
+        self.proto = quantised(network, calibration, precision, target, layers)
+
+    @classmethod
+    def for_tensorrt(
+        cls, proto: onnx.ModelProto, manifest: Manifest, origin: object
+    ) -> "Candidate":
+        """Place a file that was quantised for the CPU anew, from the calibration in it."""
+        assert manifest.quantisation is not None
+        calibration, kept = Calibration.stored_in(proto, origin), manifest.quantisation.float_layers
+        network = Topology(dequantised(proto))
+        return cls(network, manifest, calibration, manifest.precision, "tensorrt", kept)
+
+    def runnable(self, *, literal: bool = False) -> CpuNetwork:
+        """As the written file will run."""
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.proto)
+        if self.manifest.holds_fp16:
+            convert_to_half(proto)
+        return CpuNetwork(proto, self.manifest, "The quantised model", literal=literal)
+
+
+def float_network(proto: onnx.ModelProto, manifest: Manifest) -> Topology:
+    """Ready an FP32 file for Q/DQ."""
+    describe(proto, manifest)
+    opset = next(each.version for each in proto.opset_import if each.domain in ("", "ai.onnx"))
+    if opset < MIN_OPSET:
+        proto = onnx.version_converter.convert_version(proto, MIN_OPSET)
+        proto.ir_version = max(proto.ir_version, MIN_IR_VERSION)
+        describe(proto, manifest)
+    if any(node.op_type == "QuantizeLinear" for node in proto.graph.node):
+        raise ModelError(f"{manifest.architecture}: it is quantised already. Give the float model.")
+    return Topology(proto)

@@ -1,0 +1,68 @@
+"""The scales and codes of the three number formats."""
+
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from yoloship.export.quantise.histogram import STEPS, Range
+from yoloship.runtime.manifest import Precision, Target
+
+FP8 = helper.tensor_dtype_to_np_dtype(TensorProto.FLOAT8E4M3FN)
+LARGEST_CODE = {"int8": 127, "fp8": 448}
+LARGEST_BIAS_CODE = 2**30
+MIN_SCALE = {"cpu": 1e-12, "tensorrt": float(np.finfo(np.float16).smallest_normal)}
+
+
+class Grid(NamedTuple):
+    """value = (code - zero_point) * scale. The zero point has the codes' type."""
+
+    scale: np.ndarray
+    zero_point: np.ndarray
+
+
+def activation_grid(ranges: list[Range], precision: Precision, target: Target) -> Grid:
+    """One grid that covers all of `ranges`."""
+    if target == "cpu":  # its kernels take a zero point, which almost doubles the resolution
+        low, high = min(each.low for each in ranges), max(each.high for each in ranges)
+        scale = _storable((high - low) / STEPS, target)
+        return Grid(scale, np.array(np.rint(-low / scale), np.uint8))
+    reach = max(each.bound if precision == "int8" else each.peak for each in ranges)
+    return _symmetric(reach / LARGEST_CODE[precision], precision, target)
+
+
+def quantise_weights(
+    weights: np.ndarray, precision: Precision, target: Target, min_scale: np.ndarray | float = 0
+) -> tuple[np.ndarray, Grid]:
+    """Codes, and a scale for each output channel."""
+    rows = np.moveaxis(weights, 1, -1).reshape(len(weights), -1)  # in the order that kernels read
+    reach = np.abs(rows).max(axis=1)
+    if target == "cpu" and weights.shape[1] > 1:
+        # Without VNNI, x86 adds the products of two neighbours in 16 bits and saturates. Keeping
+        # each pair's sum within 128 rules that out, at less cost than 7-bit weights.
+        reach = np.maximum(reach, np.abs(rows[:, 1:] + rows[:, :-1]).max(axis=1))
+    largest = LARGEST_CODE[precision]
+    grid = _symmetric(np.maximum(reach / largest, min_scale), precision, target)
+    codes = np.clip(weights / per_channel(grid.scale, weights), -largest, largest)
+    return (np.rint(codes) if precision == "int8" else codes).astype(grid.zero_point.dtype), grid
+
+
+def quantise_bias(bias: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, Grid]:
+    """On the grid of the convolution's own 32-bit sums."""
+    return np.rint(bias / scale).astype(np.int32), Grid(scale, np.zeros(len(bias), np.int32))
+
+
+def per_channel(scale: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return scale.reshape(-1, *[1] * (values.ndim - 1))
+
+
+def _symmetric(scale: np.ndarray | float, precision: Precision, target: Target) -> Grid:
+    # The zero point is always written: without one, ONNX means unsigned codes.
+    zero_point = np.zeros(np.shape(scale), np.int8 if precision == "int8" else FP8)
+    return Grid(_storable(scale, target), zero_point)
+
+
+def _storable(scale: np.ndarray | float, target: Target) -> np.ndarray:
+    """For TensorRT the scales end up in FP16, so the codes are made with those very values."""
+    floored = np.maximum(scale, MIN_SCALE[target])
+    return np.array(floored.astype(np.float16) if target == "tensorrt" else floored, np.float32)

@@ -1,0 +1,93 @@
+"""Measure what a quantised network loses against the float one, through the one runtime."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+from tqdm import tqdm
+
+from yoloship.data.classes import match_classes
+from yoloship.data.metrics import Evaluator
+from yoloship.data.records import Sample, Split
+from yoloship.errors import DataError
+from yoloship.export.quantise.samples import Samples
+from yoloship.runtime.detections import Detections, Settings
+from yoloship.runtime.manifest import GateResult
+from yoloship.runtime.pipeline import HostNetwork, HostPipeline
+
+MIN_AP = 0.05  # under this, the labels cannot tell a broken model from the float one
+# Of the detection threshold: a box that scores less is neither required nor counted against.
+DOUBTFUL_SHARE = 0.2
+
+log = logging.getLogger(__name__)
+
+
+class Gate:
+    def __init__(self, reference: HostNetwork, samples: Samples, limit: float) -> None:
+        self._samples, self._limit = samples, limit
+        self._by_agreement = False
+        found = list(self._detect(reference))
+        if not (samples.labels and self._use_labels(samples.labels, found)):
+            self._use_boxes(found)
+
+    def measure(self, network: HostNetwork) -> GateResult:
+        assert network.manifest.target is not None
+        return GateResult(
+            target=network.manifest.target,
+            metric="agreement" if self._by_agreement else "ap",
+            images=len(self._samples.gate),
+            reference=self._reference,
+            found=self._score(self._detect(network)),
+            limit=self._limit,
+        )
+
+    def _use_labels(self, labels: Split, found: list[Detections]) -> bool:
+        try:
+            self._truth, self._class_id = labels, match_classes(found[0].names, labels.names)
+        except DataError:
+            log.warning("The labels are of other classes, so the float model's boxes stand in.")
+            return False
+        self._reference = self._score(found)
+        if self._reference < MIN_AP:
+            log.warning(
+                "The float model scores %.3f AP on these labels, so its own boxes stand in.",
+                self._reference,
+            )
+        return self._reference >= MIN_AP
+
+    def _use_boxes(self, found: list[Detections]) -> None:
+        best = max(boxes.score.max(initial=0) for boxes in found)
+        if not best:
+            raise DataError(
+                f"The float model finds nothing in the {len(found)} held-out images, so nothing "
+                "shows what quantisation loses. Give images of its objects with --data."
+            )
+        sure = min(Settings.conf, best / 2)
+        samples = []
+        for path, boxes in zip(self._samples.gate, found, strict=True):
+            kept = boxes[boxes.score > DOUBTFUL_SHARE * sure]
+            labels = kept.xyxy.astype(np.float64), kept.class_id, np.zeros(len(kept), bool)
+            samples.append(Sample(path, boxes.width, boxes.height, *labels, kept.score <= sure))
+        # Classes are pooled: an average over them would hang on those with a box or two.
+        self._truth = Split("float", found[0].names, samples)
+        self._class_id = np.arange(len(found[0].names), dtype=np.int32)
+        self._by_agreement = True
+        self._reference = self._score(found)
+
+    def _score(self, found: Iterable[Detections]) -> float:
+        evaluator = Evaluator(self._truth)
+        for index, boxes in enumerate(found):
+            class_id = self._class_id[boxes.class_id]
+            evaluator.add(index, replace(boxes, class_id=class_id, names=self._truth.names))
+        metrics = evaluator.result()
+        if not self._by_agreement:
+            return metrics.ap
+        present = [each for each in metrics.per_class if each.objects]
+        scores = [each.ap75 or 0 for each in present]
+        return float(np.average(scores, weights=[each.objects for each in present]))
+
+    def _detect(self, network: HostNetwork) -> Iterator[Detections]:
+        pipeline, settings = HostPipeline(network), Settings.for_evaluation(network.manifest)
+        for path in tqdm(self._samples.gate, "gate", leave=False, disable=None):
+            yield from pipeline.detect([path], settings)

@@ -1,0 +1,140 @@
+"""Write Q/DQ nodes into a float ONNX graph, and take them out again."""
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import NodeProto, helper, numpy_helper
+
+from yoloship.errors import ModelError
+from yoloship.export.onnx_builder import replace_nodes
+from yoloship.export.quantise import formats, placement
+from yoloship.export.quantise.calibration import Calibration
+from yoloship.export.quantise.formats import Grid
+from yoloship.export.quantise.histogram import Range
+from yoloship.export.quantise.topology import Topology
+from yoloship.runtime.manifest import Precision, Target
+from yoloship.runtime.onnx_file import restore_float
+
+_BARRIER = "/barrier"
+
+
+def quantised(
+    network: Topology,
+    calibration: Calibration,
+    precision: Precision,
+    target: Target,
+    layers: Collection[str],
+) -> onnx.ModelProto:
+    """A copy of the network with `layers` quantised, the rest in FP32, and the calibration."""
+
+    def grid_of(value: str) -> Grid:
+        if missing := set(network.tied[value]) - set(calibration.ranges):
+            raise ModelError(f"The calibration is another network's: it lacks {min(missing)}.")
+        ranges = [calibration.ranges[member] for member in network.tied[value]]
+        return formats.activation_grid(ranges, precision, target)
+
+    if target == "cpu":
+        relus = [node.output[0] for node in network.body if node.op_type == "Relu"]
+        unsigned = {value for value in relus if grid_of(value).zero_point == 0}
+        reads, gates = placement.for_cpu(network, layers, unsigned)
+    else:
+        reads, gates = placement.for_tensorrt(network, layers)
+    gate_grid = formats.activation_grid([Range(0, 1, 1, 1)], precision, target)
+    grids = {value: gate_grid if value in gates else grid_of(value) for _, value in reads}
+
+    proto = copy.deepcopy(network.proto)
+    out = _Writer(proto.graph)
+    if network.input in grids:
+        out.pair(network.input, grids[network.input])
+    for node in proto.graph.node:
+        name = node.output[0]
+        if name in layers:
+            _quantise_parameters(out, node, network, grids[node.input[0]], precision, target)
+        node.input[:] = [f"{x}/dq" if (name, x) in reads else x for x in node.input]
+        out.nodes.append(node)
+        for value in filter(grids.__contains__, node.output):
+            barrier = target == "cpu" and _ends_float_convolution(network, value, layers)
+            out.pair(value, grids[value], barrier=barrier)
+    replace_nodes(proto.graph, out.nodes)
+    calibration.store_in(proto)
+    return proto
+
+
+def dequantised(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """An FP32 copy with no Q/DQ. Its weights stay as they were rounded."""
+    restore_float(proto := copy.deepcopy(proto))
+    graph = proto.graph
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    original: dict[str, str] = {}
+    nodes = []
+    for node in graph.node:
+        node.input[:] = [original.get(name, name) for name in node.input]
+        if node.op_type == "DequantizeLinear" and node.input[0] in constants:
+            codes, scale = (numpy_helper.to_array(constants[name]) for name in node.input[:2])
+            values = codes.astype(np.float32) * formats.per_channel(scale, codes)
+            original[node.output[0]] = rounded = f"{node.output[0]}/rounded"
+            graph.initializer.append(numpy_helper.from_array(values, rounded))
+        elif node.op_type in ("QuantizeLinear", "DequantizeLinear") or node.name.endswith(_BARRIER):
+            original[node.output[0]] = node.input[0]
+        else:
+            nodes.append(node)
+    replace_nodes(graph, nodes)
+    return proto
+
+
+def _quantise_parameters(
+    out: "_Writer",
+    node: NodeProto,
+    network: Topology,
+    source: Grid,
+    precision: Precision,
+    target: Target,
+) -> None:
+    name, weights = node.output[0], network.array(node.input[1])
+    # TensorRT adds the bias in float.
+    bias = network.array(node.input[2]) if target == "cpu" and any(node.input[2:]) else None
+    # A channel whose weights have died must still hold its bias in 32 bits.
+    min_scale = 0 if bias is None else np.abs(bias) / source.scale / formats.LARGEST_BIAS_CODE
+    codes, grid = formats.quantise_weights(weights, precision, target, min_scale)
+    node.input[1] = out.constant(f"{name}/weight", codes, grid)
+    if bias is not None:
+        sums = source.scale * grid.scale
+        node.input[2] = out.constant(f"{name}/bias", *formats.quantise_bias(bias, sums))
+
+
+def _ends_float_convolution(network: Topology, value: str, layers: Collection[str]) -> bool:
+    node = network.producer[value]
+    if node.op_type in ("Relu", "Clip"):
+        node = network.producer.get(node.input[0], node)
+    return node.op_type == "Conv" and node.output[0] not in layers
+
+
+class _Writer:
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self._graph = graph
+        self.nodes: list[NodeProto] = []
+
+    def pair(self, value: str, grid: Grid, *, barrier: bool = False) -> None:
+        terms = self._terms(value, grid)
+        # ONNX Runtime would quantise, by a cruder rule, a float convolution between DQ and Q.
+        source = self._node("Sum", value + _BARRIER, value) if barrier else value
+        codes = self._node("QuantizeLinear", f"{value}/q", source, *terms)
+        self._node("DequantizeLinear", f"{value}/dq", codes, *terms)
+
+    def constant(self, name: str, codes: np.ndarray, grid: Grid) -> str:
+        stored = self._tensor(f"{name}/codes", codes)
+        return self._node("DequantizeLinear", name, stored, *self._terms(name, grid), axis=0)
+
+    def _terms(self, name: str, grid: Grid) -> list[str]:
+        return [self._tensor(f"{name}/{key}", value) for key, value in grid._asdict().items()]
+
+    def _tensor(self, name: str, value: np.ndarray) -> str:
+        self._graph.initializer.append(numpy_helper.from_array(value, name))
+        return name
+
+    def _node(self, op_type: str, name: str, *inputs: str, **attributes: Any) -> str:
+        self.nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
+        return name
