@@ -31,11 +31,11 @@ def parse_live(text: str, platform: str = sys.platform) -> Live | None:
     if not (url := _URL.fullmatch(text)):
         return None
     scheme, authority, rest = url[1].lower(), url[2], url[3]
+    if scheme not in SCHEMES:
+        raise ImageError(f"A stream's URL starts with one of {', '.join(SCHEMES)}, not {scheme}.")
     # Cameras also carry passwords and keys in the path and the query, so only the host is shown.
     # A later @ may end a password that holds a slash; then what looks like the host is part of it.
     name = f"{scheme}://{'hidden' if '@' in rest else authority.rpartition('@')[2]}"
-    if scheme not in SCHEMES:
-        raise ImageError(f"{name}: a stream's URL starts with one of {', '.join(SCHEMES)}.")
     return Live(name, f"{scheme}://{authority}{rest}")
 
 

@@ -114,7 +114,7 @@ class _Feed:
                 return
             cause = failure or "the stream ended"
             if self._recorded or not self._received:
-                state = "was cut short" if self._received else "gave no picture"
+                state = "not all of it was read" if self._received else "gave no picture"
                 self.error = ImageError(f"{self.name}: {state}: {cause}.")
                 return
             wait = FIRST_RETRY if self._received > before else min(2 * wait, LONGEST_RETRY)
@@ -145,30 +145,32 @@ class _Feed:
     def _follow(self, container: InputContainer) -> str | None:
         decoder = Decoder(container, self.name)
         # Each further thread delays every picture by one frame.
-        large = decoder.stream.width * decoder.stream.height > ONE_THREAD_PIXELS
-        decoder.stream.thread_type = "AUTO" if large else "SLICE"
+        large = decoder.codec.width * decoder.codec.height > ONE_THREAD_PIXELS
+        decoder.codec.thread_type = "AUTO" if large else "SLICE"
         self._recorded = bool(container.duration) and container.size > 0
         stamped = not container.format.flags & av.format.Flags.no_timestamps.value
         shift: float | None = None  # from this connection's timestamps to our times
-        seen = time.monotonic()
+        slack = float("inf") if self._recorded else CLOCK_SLACK
+        before, seen = self._received, time.monotonic()
         for packet in container.demux():
             if self.stopping.is_set():
                 return None
             for frame in decoder.decode(packet):
                 if not self._received:
                     self._started = time.monotonic()
-                elif shift is None:
+                elif self._received == before:
                     log.info("%s: reconnected.", self.name)
-                now = time.monotonic() - self._started
-                stamp = frame.time if stamped and frame.pts is not None else now
-                if shift is None or (abs(stamp + shift - now) > CLOCK_SLACK and not self._recorded):
-                    shift = (now if self._received else 0) - stamp
-                self._time = max(self._time, stamp + shift)
+                at = time.monotonic() - self._started if self._received else 0.0
+                if stamped and frame.pts is not None:
+                    if shift is None or abs(frame.time + shift - at) > slack:
+                        shift = at - frame.time
+                    at = frame.time + shift
+                self._time = max(self._time, at)
                 self._offer(_Picture(decoder, frame, self._received, self._time))
                 seen = time.monotonic()
             if time.monotonic() - seen > KEY_FRAME_WAIT:
                 return f"no picture for {KEY_FRAME_WAIT:g} s"
-        return "part of it is missing or damaged" if self._recorded and decoder.damaged else None
+        return decoder.fault() if self._recorded else None
 
     def _offer(self, picture: _Picture) -> None:
         with self._changed:

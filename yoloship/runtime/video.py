@@ -43,7 +43,7 @@ def start_seconds(container: InputContainer) -> float:
 
 
 class Decoder:
-    """The main video stream of an open container. Damaged packets are counted and passed over."""
+    """The main video stream of an open container. Damaged packets are noted and passed over."""
 
     def __init__(self, container: InputContainer, name: str) -> None:
         cover = av.stream.Disposition.attached_pic
@@ -53,8 +53,9 @@ class Decoder:
         self.stream = streams[0]
         if self.stream.codec_context is None:
             raise ImageError(f"{name}: this build of FFmpeg cannot decode its codec.")
-        self.stream.codec_context.options = dict(LIMITS)
-        self.damaged = 0
+        self.codec = self.stream.codec_context
+        self.codec.options = dict(LIMITS)
+        self._container, self._damaged, self._end = container, 0, 0.0
         rate = self.stream.guessed_rate or self.stream.average_rate
         self.frame_seconds = float(1 / rate) if rate else USUAL_FRAME_SECONDS
         self._pixel_aspect = float(self.stream.sample_aspect_ratio or 1)
@@ -62,15 +63,26 @@ class Decoder:
         self._reformatter = VideoReformatter()
 
     def decode(self, packet: av.Packet) -> list[av.VideoFrame]:
+        """Give it the packets of every stream, since a file's stated length covers them all."""
+        if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+            self._end = max(self._end, float((stamp + (packet.duration or 0)) * packet.time_base))
         if packet.stream.index != self.stream.index:
             return []
         try:
             frames = self.stream.decode(packet)
         except av.FFmpegError:
-            self.damaged += 1
+            self._damaged += 1
             return []
-        self.damaged += packet.is_corrupt
+        self._damaged += sum(frame.is_corrupt for frame in frames)
         return frames
+
+    def fault(self) -> str | None:
+        """What was wrong with a file, once all of it has been read."""
+        stated = (self._container.duration or 0) / av.time_base
+        reliable = self._container.format.name.startswith(_STATE_THEIR_LENGTH)
+        if reliable and self._end < stated - MISSING_SECONDS:
+            return f"cut short at {self._end:.1f} of {stated:.1f} s"
+        return "damaged or cut short" if self._damaged else None
 
     def pixels(self, frame: av.VideoFrame) -> Pixels:
         if self._orientation is None:
@@ -115,12 +127,10 @@ def read_video(path: Path, size: int) -> Generator[list[Frame], None, None]:
 
 def _frames(container: InputContainer, name: str) -> Iterator[Frame]:
     decoder = Decoder(container, name)
-    decoder.stream.thread_type = "AUTO"
+    decoder.codec.thread_type = "AUTO"
     shift, step = -start_seconds(container), decoder.frame_seconds
-    count, time, end = 0, -step, 0.0
+    count, time = 0, -step
     for packet in container.demux():
-        if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
-            end = max(end, float((stamp + (packet.duration or 0)) * packet.time_base))
         for frame in decoder.decode(packet):
             if frame.pts is None:
                 time += step
@@ -131,9 +141,7 @@ def _frames(container: InputContainer, name: str) -> Iterator[Frame]:
             yield Frame(name, decoder.pixels(frame), index=count, time=max(0.0, time))
             count += 1
 
-    stated = (container.duration or 0) / av.time_base
-    read = f"{count:,} frames were read" if count else "no frame could be read"
-    if container.format.name.startswith(_STATE_THEIR_LENGTH) and end < stated - MISSING_SECONDS:
-        raise ImageError(f"{name}: cut short at {end:.1f} of {stated:.1f} s; {read}.")
-    if decoder.damaged or not count:
-        raise ImageError(f"{name}: damaged or cut short; {read}.")
+    if not count:
+        raise ImageError(f"{name}: no frame could be read.")
+    if fault := decoder.fault():
+        raise ImageError(f"{name}: {fault}; {count:,} frames were read.")

@@ -11,7 +11,7 @@ import av
 import cv2
 import numpy as np
 from av.container import InputContainer, OutputContainer
-from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+from av.video.reformatter import ColorRange
 from PIL import Image, ImageOps
 
 from yoloship.errors import YoloshipError
@@ -20,7 +20,7 @@ from yoloship.runtime.video import Decoder, open_file, start_seconds
 
 LIVE_TICK, LIVE_RATE = Fraction(1, 90_000), 25
 ENCODER, QUALITY = "libx264", {"preset": "veryfast", "crf": "21"}
-BT709 = 1  # FFmpeg's code for it as a colour space, as primaries and as a transfer curve
+BT601, BT709 = 6, 1  # FFmpeg's codes
 SOUND_RATE = 48_000
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,6 @@ class VideoWriter:
         self._stack = ExitStack()
         self._output: OutputContainer | None = None
         self._sound: _Sound | None = None
-        self._reformatter = VideoReformatter()
         self._tick, self._rate = LIVE_TICK, Fraction(LIVE_RATE)
         self._last = -1  # in ticks
 
@@ -45,12 +44,9 @@ class VideoWriter:
         """Add a BGR picture that is shown from `time` seconds until the next one's."""
         try:
             output = self._output or self._start(pixels.shape[1], pixels.shape[0])
-            frame = self._reformatter.reformat(
-                av.VideoFrame.from_numpy_buffer(self._fitted(pixels), "bgr24"),
-                format="yuv420p",
-                dst_colorspace=Colorspace.ITU709,
-                dst_color_range=ColorRange.MPEG,
-            )
+            # FFmpeg's own conversion is slower, and turns grey slightly green.
+            planes = cv2.cvtColor(self._fitted(pixels), cv2.COLOR_BGR2YUV_I420)
+            frame = av.VideoFrame.from_ndarray(np.asarray(planes, np.uint8), "yuv420p")
             frame.pts = self._last = max(self._last + 1, round(time / self._tick))
             frame.time_base = self._tick
             self._mux(output, frame)
@@ -88,7 +84,8 @@ class VideoWriter:
         # Most players take only 4:2:0, which has no odd sizes.
         codec.width, codec.height = width + width % 2, height + height % 2
         codec.pix_fmt, codec.thread_type = "yuv420p", "AUTO"
-        codec.colorspace = codec.color_primaries = codec.color_trc = BT709
+        codec.colorspace = BT601  # OpenCV's matrix
+        codec.color_primaries = codec.color_trc = BT709
         codec.color_range = ColorRange.MPEG
         codec.time_base = self._video.time_base = self._tick
         if source and source.streams.audio and source.streams.audio[0].codec_context:
@@ -104,7 +101,7 @@ class VideoWriter:
         if width % 2 or height % 2:
             padded = cv2.copyMakeBorder(pixels, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE)
             pixels = np.asarray(padded, np.uint8)
-        return np.ascontiguousarray(pixels)
+        return pixels
 
     def _mux(self, output: OutputContainer, frame: av.VideoFrame | None) -> None:
         for packet in self._video.encode(frame):
