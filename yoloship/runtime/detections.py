@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -40,14 +41,11 @@ class Settings:
         object.__setattr__(self, "class_conf", tuple(own.items()))
         limits = {f"conf of class '{key}'": value for key, value in own.items()}
         for name, value in {"conf": self.conf, "iou": self.iou, **limits}.items():
-            if not 0 <= value <= 1:
-                raise YoloshipError(f"{name} must be between 0 and 1, not {value}.")
-        if not 0 < self.max_candidates < 2**31:
-            raise YoloshipError(f"max_candidates must be positive, not {self.max_candidates}.")
-        if not 0 < self.max_detections <= DETECTIONS_LIMIT:
-            raise YoloshipError(
-                f"max_detections must be 1 to {DETECTIONS_LIMIT:,}, not {self.max_detections}."
-            )
+            if not (isinstance(value, Real) and 0 <= float(value) <= 1):
+                raise YoloshipError(f"{name} must be between 0 and 1, not {value!r}.")
+        for name, limit in (("max_candidates", 2**31 - 1), ("max_detections", DETECTIONS_LIMIT)):
+            if not (isinstance(cap := getattr(self, name), Integral) and 0 < int(cap) <= limit):
+                raise YoloshipError(f"{name} must be a whole number, 1 to {limit:,}, not {cap!r}.")
 
     def floors(self, manifest: Manifest) -> NDArray[np.float32]:
         """The score that each class must exceed; 1 for a class that is not wanted."""

@@ -1,12 +1,17 @@
 """Which GPUs are present, and which device a request means."""
 
+import ctypes
 import functools
 import importlib.util
 import re
+import sys
 from typing import NamedTuple
 
-from yoloship.errors import DeviceError
-from yoloship.extras import require
+from yoloship.errors import DeviceError, MissingExtraError
+from yoloship.extras import install_command
+
+# All of them, since PyTorch brings cuda.bindings along and many packages bring plain numba.
+_CUDA_MODULES = ("numba_cuda", "cuda", "cuda.bindings", "cuda.core")
 
 
 class Gpu(NamedTuple):
@@ -18,10 +23,31 @@ class Gpu(NamedTuple):
         return "{} (compute capability {}.{})".format(self.name, *self.capability)
 
 
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the NVIDIA driver supports, or None without one. Needs no extra."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    if driver.cuDriverGetVersion(ctypes.byref(version)) != 0:
+        return None
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def cuda_extra() -> str:
+    """The extra that suits this machine's driver."""
+    return "cuda12" if (version := driver_version()) and version < (13, 0) else "cuda"
+
+
+def has_cuda_extra() -> bool:
+    return all(map(importlib.util.find_spec, _CUDA_MODULES))
+
+
 @functools.cache
 def gpus() -> tuple[Gpu, ...]:
     """Empty without a driver, a device or the `cuda` extra."""
-    if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("numba")):
+    if not has_cuda_extra():
         return ()
     from yoloship.runtime.gpu.driver import list_gpus
 
@@ -34,15 +60,17 @@ def first_gpu() -> Gpu | None:
 
 def choose_gpu(device: str, *, backend_has_gpu: bool = True) -> Gpu | None:
     """The GPU that `auto`, `cpu`, `cuda` or `cuda:N` means; None for the CPU."""
-    match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device.strip().lower())
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", str(device).strip().lower())
     if not match:
         raise DeviceError(f"Device '{device}': write auto, cpu, cuda or cuda:N.")
     if not match[0].startswith("cuda"):
         return first_gpu() if match[0] == "auto" and backend_has_gpu else None
     ordinal = int(match[1] or 0)
     if ordinal >= len(gpus()):
-        require("cuda.bindings")
-        require("numba")
+        if not has_cuda_extra():
+            raise MissingExtraError(
+                f"Device '{device}' needs the CUDA packages. Run {install_command(cuda_extra())}."
+            )
         raise DeviceError(
             f"Device '{device}' was asked for, but CUDA finds {len(gpus())} GPUs. "
             "Check the driver with nvidia-smi."

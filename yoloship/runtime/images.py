@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from yoloship.errors import ImageError
 from yoloship.files import PathLike
@@ -20,6 +20,16 @@ IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".
 # Named, because some other Pillow plugins hand the file to an external program.
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
+# Pillow's `exif_transpose` also rewrites the EXIF block, and fails on any odd tag in it.
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 Pixels = NDArray[np.uint8]  # (height, width, 3), BGR
 HostImage = PathLike | bytes | Image.Image | NDArray[np.uint8]
@@ -51,9 +61,11 @@ def load_image(source: HostImage) -> Pixels:
         return _array_pixels(source)
     if isinstance(source, Image.Image):
         with _explained("PIL image"):
-            return _upright_pixels(source)
+            return _upright_pixels(_within_limit(source))
     if is_on_gpu(source):
         raise ImageError("The image is on a GPU, but this detector runs on the CPU.")
+    if isinstance(source, bytearray | memoryview):
+        source = bytes(source)
     if not isinstance(source, str | os.PathLike | bytes):
         raise ImageError(
             f"Cannot read a {type(source).__name__} as an image. Give a path, encoded bytes, "
@@ -66,11 +78,9 @@ def load_image(source: HostImage) -> Pixels:
 def image_size(path: Path) -> tuple[int, int]:
     """Width and height of the upright image, from its header alone."""
     with _opened(path) as image:
-        # The base method reads the EXIF block already parsed; PNG's own would decode the pixels.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
         width, height = image.size
         # Pillow's TIFF reader reports the upright size already.
-        sideways = orientation in _SIDEWAYS_ORIENTATIONS and image.format != "TIFF"
+        sideways = _orientation(image) in _SIDEWAYS_ORIENTATIONS and image.format != "TIFF"
     return (height, width) if sideways else (width, height)
 
 
@@ -105,9 +115,24 @@ def _opened(source: PathLike | bytes) -> Iterator[Image.Image]:
     file = io.BytesIO(source) if isinstance(source, bytes) else Path(source)
     name = "Image bytes" if isinstance(source, bytes) else source
     with _explained(name), Image.open(file, formats=_FORMATS) as image:
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        yield image
+        yield _within_limit(image)
+
+
+def _within_limit(image: Image.Image) -> Image.Image:
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if 0 in image.size:
+        raise ValueError("it has no pixels")
+    return image
+
+
+def _orientation(image: Image.Image) -> int:
+    """As in a photo viewer, an unreadable EXIF block means upright."""
+    try:
+        # The base method reads the block already found; PNG's own would decode the pixels.
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Pillow raises whatever the damage leads to
+        return 1
 
 
 @contextmanager
@@ -118,19 +143,23 @@ def _explained(name: object) -> Iterator[None]:
         raise ImageError(f"{name}: not an image in one of {', '.join(_FORMATS)}.") from error
     except Image.DecompressionBombError as error:
         raise ImageError(f"{name}: over the limit of {MAX_PIXELS:,} pixels.") from error
-    except (OSError, SyntaxError, ValueError) as error:  # Pillow raises each for damaged files
+    except (OSError, ValueError) as error:
         raise ImageError(f"{name}: {getattr(error, 'strerror', None) or error}.") from error
+    except Exception as error:  # Pillow raises whatever the damage leads to
+        raise ImageError(f"{name}: cannot be decoded ({error!r}).") from error
 
 
 def _upright_pixels(image: Image.Image) -> Pixels:
     image.load()
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255 instead of scaling
+    # These formats hold at most 16 bits, though Pillow may widen them to 32.
+    deep = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
+    if (turn := _TO_UPRIGHT.get(_orientation(image))) is not None:
+        image = image.transpose(turn)
+    if deep:  # Pillow's own conversion clips at 255 instead of scaling
         return _array_pixels((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode in ("I", "F"):
         raise ValueError("32-bit pixels have no known range; convert the image to 8 or 16 bits")
     if image.mode != "RGB":
-        image = image.convert("RGBA" if image.mode == "P" else image.mode).convert("RGB")
+        image = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
     pixels = np.frombuffer(image.tobytes("raw", "BGR"), np.uint8)
     return pixels.reshape(image.height, image.width, 3)

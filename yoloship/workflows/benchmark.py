@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from yoloship.errors import YoloshipError
+from yoloship.errors import ModelError, YoloshipError
 from yoloship.files import PathLike
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.detector import Detector
@@ -39,6 +39,7 @@ class BenchReport(Struct, frozen=True):
     frame: str
     batch: int
     runs: int
+    conf: float
     detections: int  # in one frame
     stages: dict[str, Percentiles]  # each waited for in turn, so they can sum to over end to end
     end_to_end: Percentiles  # a frame in host memory to boxes in host memory
@@ -52,7 +53,8 @@ class BenchReport(Struct, frozen=True):
         return "\n".join(
             [
                 f"{self.backend} on {self.device}, {self.precision}, size {self.size}, batch "
-                f"{self.batch}, {self.frame} frame with {self.detections} boxes, {self.runs} runs",
+                f"{self.batch}, {self.frame} frame with {self.detections} boxes over "
+                f"{self.conf:g}, {self.runs} runs",
                 f"{'ms':<12}{'p50':>10}{'p90':>10}{'p99':>10}",
                 *(
                     f"{name:<12}{t.p50:>10.3f}{t.p90:>10.3f}{t.p99:>10.3f}"
@@ -73,15 +75,20 @@ def bench(
     **model_options: Any,
 ) -> BenchReport:
     """Time `source`, or a generated 1080p frame. `model_options` go to `Detector`."""
-    if runs < 1:
-        raise YoloshipError(f"runs must be at least 1, not {runs}.")
+    for name, count in (("runs", runs), ("batch", batch)):
+        if count < 1:
+            raise YoloshipError(f"{name} must be at least 1, not {count}.")
     frame = structured_picture(DEFAULT_FRAME) if source is None else load_image(source)
     settings = Settings(conf)
     with Detector(model, **model_options) as detector:
-        detector.manifest.batch.check(batch)
+        if batch > (limit := detector.manifest.batch.max):
+            raise ModelError(
+                f"{model}: it takes batches of at most {limit}. Export one with --batch {batch}."
+            )
         frames = [frame.copy() for _ in range(batch)]  # one array would stay in the cache
         for _ in range(WARM_UP_RUNS):
             found = detector.detect(frames, settings)
+        detector.time_stages(frames, settings)  # a GPU captures each stage on first use
         totals = []
         for _ in range(runs):
             start = time.perf_counter()
@@ -96,6 +103,7 @@ def bench(
         frame=f"{frame.shape[1]}x{frame.shape[0]}",
         batch=batch,
         runs=runs,
+        conf=conf,
         detections=len(found[0]),
         stages={name: Percentiles.of([run[name] for run in stages]) for name in stages[0]},
         end_to_end=Percentiles.of(totals),

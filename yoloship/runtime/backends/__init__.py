@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from yoloship.errors import ModelError
 from yoloship.extras import require
 from yoloship.files import PathLike
 from yoloship.runtime.artefacts import Kind, artefact_kind
@@ -24,5 +25,7 @@ def open_pipeline(
     precision: Precision | None = None,
 ) -> Pipeline:
     """`precision` None means the artefact's own, and FP32 for weights."""
-    backend = require(BACKENDS[artefact_kind(model)])
-    return backend.open_pipeline(Path(model), options, device, precision)
+    kind = artefact_kind(model)
+    if kind == "onnx" and options.manifest is not None:
+        raise ModelError(f"{model}: --manifest applies only to a plan that another tool built.")
+    return require(BACKENDS[kind]).open_pipeline(Path(model), options, device, precision)

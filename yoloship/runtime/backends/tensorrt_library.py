@@ -7,7 +7,7 @@ import logging
 from collections import deque
 from typing import Any, Literal
 
-from yoloship.errors import MissingExtraError
+from yoloship.errors import DeviceError, MissingExtraError
 from yoloship.extras import install_command
 
 Flavour = Literal["tensorrt", "tensorrt_rtx"]
@@ -21,17 +21,21 @@ class TensorRT:
     """One of the two libraries. It stays loaded, since its logger must outlive every object."""
 
     def __init__(self, flavour: Flavour) -> None:
+        fix = f"Run {install_command(EXTRAS[flavour])}."
         if flavour not in installed_flavours():
-            raise MissingExtraError(
-                f"This needs {flavour}. Run {install_command(EXTRAS[flavour])}."
-            )
-        self.module = trt = importlib.import_module(flavour)
+            raise MissingExtraError(f"This needs {flavour}. {fix}")
+        try:
+            self.module = trt = importlib.import_module(flavour)
+        except (ImportError, OSError) as error:  # usually bindings without their libraries
+            raise DeviceError(
+                f"{flavour} is installed but does not load: {error}. {fix}"
+            ) from error
         self.flavour = flavour
         self.version: str = trt.__version__
         if int(self.version.split(".")[0]) not in SUPPORTED_MAJORS[flavour]:
             raise MissingExtraError(
                 f"{self} is not supported. yoloship works with TensorRT 10 and 11, "
-                "and TensorRT-RTX 1."
+                f"and TensorRT-RTX 1. {fix}"
             )
         self._errors = errors = deque[str](maxlen=5)
 
@@ -48,7 +52,7 @@ class TensorRT:
 
     def take_errors(self) -> str:
         """Why the last call failed: TensorRT returns None or False and tells only its logger."""
-        text = " ".join(self._errors) or "TensorRT gave no reason."
+        text = " ".join(" ".join(self._errors).split()) or "TensorRT gave no reason."
         self._errors.clear()
         return text
 
