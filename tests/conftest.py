@@ -13,9 +13,9 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    # Both are read once, when numba and the CUDA driver load.
+    # These are read once, when numba, Triton and the CUDA driver load.
     if config.option.markexpr != "gpu":
-        os.environ["NUMBA_ENABLE_CUDASIM"] = "1"
+        os.environ["NUMBA_ENABLE_CUDASIM"] = os.environ["TRITON_INTERPRET"] = "1"
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ["OMP_NUM_THREADS"] = "1"

@@ -12,9 +12,6 @@ import pytest
 from tests.gpu.double import NetworkOnDouble, StrictCuda
 from tests.support import manifest_of, random_maps
 from yoloship.runtime.detections import Settings
-from yoloship.runtime.gpu.arguments import signature_of
-from yoloship.runtime.gpu.epilogue_kernel import epilogue_kernel
-from yoloship.runtime.gpu.interface import DeviceArray
 from yoloship.runtime.gpu.pipeline import GpuPipeline
 
 COMPILE = """
@@ -51,10 +48,6 @@ def launched():
         found |= {
             (kernel.__module__, kernel.__name__, signature) for kernel, signature in cuda.compiled
         }
-        pointer = DeviceArray(0, (), np.dtype(dtype))
-        bias = DeviceArray(0, (), np.dtype(np.float32))
-        signature = signature_of([pointer, 0, bias, 0, 0.0, pointer, 0, pointer, 0, 0, 0])
-        found.add((epilogue_kernel.__module__, epilogue_kernel.__name__, signature))
     return sorted(found)
 
 
@@ -70,7 +63,7 @@ def test_kernels_compile_without_double_precision(launched, arch):
     )
 
     assert done.returncode == 0, done.stderr[-4000:]
-    assert len(launched) == 7
+    assert len(launched) == 5
     for (_, name, signature), result in zip(launched, json.loads(done.stdout), strict=True):
         assert result["magic"] == "ELF"
         assert ".f64" not in result["ptx"], name
@@ -81,3 +74,47 @@ def test_kernels_compile_without_double_precision(launched, arch):
         ]
         declared = re.search(r"\.entry[^(]*\(([^)]*)\)", result["ptx"])[1]
         assert [int(bits) for bits in re.findall(r"\.param \.[a-z](\d+)", declared)] == packed
+
+
+COMPILE_TRITON = """
+import json, sys, torch, triton
+from triton.backends.compiler import GPUTarget
+from yoloship.model import ops
+from yoloship.model.tensor_cores import kernels, launches, tiles
+
+arch, shared_bytes = map(int, sys.argv[1:])
+chip, compiled = tiles.Chip(16, shared_bytes, chains=arch >= 90), []
+
+class Absent:
+    get_current_device = get_current_stream = lambda *_: 0
+    get_current_target = lambda _: GPUTarget("cuda", arch, 32)
+
+triton.runtime.driver.set_active(Absent())
+for kernel in (kernels.convolution_kernel, kernels.window_kernel):
+    kernel.run = lambda *a, run=kernel.run, **k: compiled.append(run(*a, **k | {"warmup": True}))
+maps = torch.empty(1, 160, 160, 256).half().permute(0, 3, 1, 2)
+for source in (maps, torch.empty(1, 3, 160, 160).half()):
+    op, weight = ops.Conv(256, 3, 1, 1), torch.zeros(256, source.shape[1], 3, 3).numpy()
+    packed = launches.Convolution.packed(op, ops.SILU, [weight], [weight[:, 0, 0, 0]], "cpu")
+    packed.launch(source, maps, tiles.choose_tile(packed.product(source, maps), chip), chip)
+launches.launch_window(ops.MaxPool(2, 2), maps, maps, chip)
+json.dump([(each.asm["ptx"], each.metadata.shared) for each in compiled], sys.stdout)
+"""
+
+
+@pytest.mark.parametrize(
+    ("arch", "shared_bytes"), [(87, 163 << 10), (90, 227 << 10), (120, 99 << 10)]
+)
+def test_the_convolution_compiles_to_tensor_cores_within_shared_memory(
+    arch, shared_bytes, tmp_path
+):
+    pytest.importorskip("triton")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", COMPILE_TRITON, str(arch), str(shared_bytes)]
+
+    done = subprocess.run(command, env=environment, text=True, capture_output=True)
+
+    assert done.returncode == 0, done.stderr[-4000:]
+    compiled = json.loads(done.stdout)
+    assert ["mma" in ptx for ptx, _ in compiled] == [True, True, False]
+    assert all(".f64" not in ptx and shared <= shared_bytes for ptx, shared in compiled)

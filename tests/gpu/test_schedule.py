@@ -1,45 +1,24 @@
-"""The GPU schedule against the plain module: on the simulator, and on a real device."""
+"""The Triton schedule against the plain module: on Triton's interpreter, and on a real device."""
 
-import ctypes
+import itertools
 
-import numpy as np
 import pytest
 import torch
-from numba import cuda as simulator
 
 from tests.support import small_model
 from yoloship.model import ops
 from yoloship.model.builder import GraphBuilder
 from yoloship.model.fuse import fuse
-from yoloship.model.gpu_schedule import Schedule
 from yoloship.model.graph import INPUT
 from yoloship.model.initialise import fill_missing_weights
 from yoloship.model.network import Network
 from yoloship.model.rewrite import optimise
-from yoloship.runtime.gpu.interface import DeviceArray
+from yoloship.model.tensor_cores.tiles import Chip, Product, choose_tile
 from yoloship.runtime.manifest import Canvas, Level
 from yoloship.runtime.probe import relative_error
 
-
-class HostLauncher:
-    """Runs a kernel at once on the simulator, over CPU tensors' own memory."""
-
-    max_threads, max_blocks = 2, 1
-
-    class Memory:
-        def __init__(self, array):
-            raw = (ctypes.c_uint8 * array.nbytes).from_address(array.address)
-            self.items = np.frombuffer(raw, array.dtype)
-
-        def __getitem__(self, index):
-            return self.items[index]
-
-        def __setitem__(self, index, value):
-            self.items[index] = value
-
-    def launch(self, kernel, grid, threads, *args):
-        wrapped = [self.Memory(arg) if isinstance(arg, DeviceArray) else arg for arg in args]
-        simulator.jit(kernel)[grid, threads](*wrapped)
+pytest.importorskip("triton")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def awkward_model():
@@ -64,27 +43,66 @@ def awkward_model():
     return fill_missing_weights(model)
 
 
-MODELS = {"tiny": lambda: fuse(small_model("32x32")), "awkward": awkward_model}
+def chip_of(device):
+    chains = device == "cuda" and torch.cuda.get_device_capability() >= (9, 0)
+    return Chip(4, 96 << 10, chains)
 
 
+MODELS = {"tiny": lambda: fuse(small_model("64x32")), "awkward": awkward_model}
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", MODELS)
-def test_the_schedule_gives_the_modules_maps(rig, name):
+@torch.no_grad()
+def test_the_schedule_is_as_near_the_fp32_module_as_the_fp16_module_is(name, device):
+    from yoloship.model.tensor_cores.schedule import Schedule
+
     model = MODELS[name]()
-    images = torch.rand(3 if rig.real or name == "awkward" else 1, 3, 32, 32)
-    expected = Network(model).requires_grad_(False)(images)
+    images = torch.rand(3, *model.manifest.input_shape, generator=torch.Generator().manual_seed(0))
+    expected, rounded = Network(model)(images), Network(model).half()(images.half())
+    found = [torch.full_like(raw, torch.nan, device=device).contiguous() for raw in rounded]
 
-    if rig.real:
-        with (
-            rig.cuda.current(),
-            torch.cuda.stream(torch.cuda.ExternalStream(rig.cuda.stream)),
-            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
-        ):
-            schedule = Schedule(optimise(model), rig.cuda, torch.device("cuda"), torch.float32)
-            found = [raw.cpu() for raw in schedule(images.cuda())]
-    else:
-        found = Schedule(optimise(model), HostLauncher(), torch.device("cpu"), torch.float32)(
-            images
-        )
+    schedule = Schedule(optimise(model), torch.device(device), chip_of(device))
+    schedule(images.to(device, torch.float16), found)
 
-    for ours, theirs in zip(found, expected, strict=True):
-        assert relative_error(ours.numpy(), theirs.numpy()) < 1e-4
+    for *halves, exact in zip(found, rounded, expected, strict=True):
+        ours, theirs = (relative_error(raw.float().cpu().numpy(), exact.numpy()) for raw in halves)
+        assert ours <= 2 * theirs
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("channels", [16, 64, 20])
+@pytest.mark.parametrize(
+    "geometry", [(1, 1, 0, 1), (3, 1, 1, 1), (3, 2, 1, 1), (3, 1, 2, 2), (1, 2, 0, 1)], ids=str
+)
+def test_a_convolution_between_slices_is_pytorchs_and_writes_nothing_else(
+    geometry, channels, device
+):
+    from yoloship.model.tensor_cores.launches import Convolution
+
+    torch.manual_seed(0)
+    kernel, stride, padding, dilation = geometry
+    op, chip = ops.Conv(40, kernel, stride, padding, 1, dilation, bias=True), chip_of(device)
+    weight, bias = torch.randn(40, channels, kernel, kernel).half().float() / 8, torch.randn(40)
+    source = torch.randn(2, 7, 9, channels + 32).half().to(device).permute(0, 3, 1, 2)[:, 16:-16]
+    raw = torch.nn.functional.conv2d(source.float().cpu(), weight, bias, stride, padding, dilation)
+    whole = torch.zeros(2, *raw.shape[2:], 64).half().to(device).permute(0, 3, 1, 2)
+    target = whole[:, 16:56]
+
+    packed = Convolution.packed(op, ops.SILU, [weight.numpy()], [bias.numpy()], whole.device)
+    packed.launch(source, target, choose_tile(packed.product(source, target), chip), chip)
+
+    torch.testing.assert_close(
+        target.cpu(), torch.nn.functional.silu(raw).half(), rtol=2e-3, atol=1e-4
+    )
+    assert not whole[:, :16].any()
+    assert not whole[:, 56:].any()
+
+
+@pytest.mark.parametrize("shared_bytes", [99 << 10, 163 << 10, 227 << 10])
+def test_every_tile_fits_the_chips_shared_memory(shared_bytes):
+    sizes = itertools.product((1, 400, 10**4, 10**7), (3, 32, 64, 2048), (8, 64, 1024), (1, 3))
+    for pixels, channels, out_channels, kernel in sizes:
+        size = Product(1, pixels, channels, out_channels, kernel, gathered=False)
+        tile = choose_tile(size, Chip(100, shared_bytes, chains=False))
+        assert 2 * tile.stages * tile.depth * (tile.pixels + tile.channels) <= shared_bytes

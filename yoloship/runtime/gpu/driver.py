@@ -84,7 +84,7 @@ class DriverCuda:
 
     def allocate_pinned(self, nbytes: int) -> NDArray[np.uint8]:
         address = int(_call(driver.cuMemHostAlloc, nbytes, 0))
-        return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
 
     def free_pinned(self, memory: NDArray[np.uint8]) -> None:
         _call(driver.cuMemFreeHost, memory.ctypes.data)

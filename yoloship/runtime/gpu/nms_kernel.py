@@ -111,13 +111,13 @@ def nms_kernel(
 @device_function
 def _round_floor(
     keys: Any, first: int, total: int, ceiling: int, histogram: Any, tally: Any
-) -> int:
+) -> Any:
     """Radix select: a key such that those from it up to `ceiling` fill half a block or more.
 
     More than a block of keys must lie under `ceiling`.
     """
     thread, threads = cuda.threadIdx.x, cuda.blockDim.x
-    prefix, taken, shift = 0, 0, 64
+    prefix, taken, shift = np.int64(0), np.int64(0), 64
     while 2 * taken < threads:  # keys are distinct, so the last digit always fills the block
         shift -= DIGIT_BITS
         for digit in range(thread, DIGITS, threads):

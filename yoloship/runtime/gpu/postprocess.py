@@ -37,12 +37,8 @@ class Postprocess:
         capacity: Capacity,
         allocate: Callable[..., Block],
     ) -> None:
-        self._cuda, self._manifest, self._outputs, self._capacity = (
-            cuda,
-            manifest,
-            outputs,
-            capacity,
-        )
+        self._cuda, self._manifest = cuda, manifest
+        self._outputs, self._capacity = outputs, capacity
         batch, cells, classes = capacity.batch, manifest.cells, len(manifest.names)
         if cells * classes > at.LAST_INDEX:
             raise ModelError(f"{cells:,} boxes of {classes:,} classes are too many for the GPU.")
@@ -87,12 +83,11 @@ class Postprocess:
             decode_kernel,
             (blocks, integers.shape[0], self._capacity.batch),
             threads,
-            *(self._outputs[0], integers, floats, len(manifest.names)),
-            *(
-                int(manifest.score_rule == "objectness"),
-                int(self._capacity.multi_label),
-                thresholds,
-            ),
+            *(self._outputs[0], integers, floats),
+            len(manifest.names),
+            int(manifest.score_rule == "objectness"),
+            int(self._capacity.multi_label),
+            thresholds,
             *(boxes, manifest.cells, keys.viewed_as(np.float32), keys.viewed_as(np.int32)),
             *(keys.shape[1], Counters(status)),
         )
@@ -103,9 +98,13 @@ class Postprocess:
             nms_kernel,
             (self._capacity.batch,),
             min(MAX_THREADS, self._cuda.max_threads),
-            *(keys, keys.shape[1], boxes, self._manifest.cells, len(self._manifest.names)),
+            keys,
+            keys.shape[1],
+            boxes,
+            *(self._manifest.cells, len(self._manifest.names)),
             *(thresholds, thresholds.viewed_as(np.int32)),
-            *(*self._results.device, self._capacity.max_detections),
+            *self._results.device,
+            self._capacity.max_detections,
         )
         self._results.download()
 

@@ -91,11 +91,9 @@ class Preprocess:
             letterbox_kernel,
             (min(math.ceil(canvas.width * canvas.height / threads), cuda.max_blocks),),
             threads,
-            *(
-                DeviceArray(array.address, array.shape, BYTES),
-                *array.strides[:2],
-                0 if grey else array.strides[2],
-            ),
+            DeviceArray(array.address, array.shape, BYTES),
+            *array.strides[:2],
+            0 if grey else array.strides[2],
             *(at.source_width, at.source_height, picked_rows, at.left, at.top, at.width, at.height),
             *(row, canvas.width, canvas.height, float(self._manifest.pad_value)),
         )

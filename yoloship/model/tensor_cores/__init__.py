@@ -1,0 +1,1 @@
+"""FP16 inference with our own convolution kernel, written in Triton."""
