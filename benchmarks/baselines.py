@@ -1,6 +1,7 @@
 """The alternatives, each as a competent user would write it: a BGR frame in, source boxes out."""
 
 import importlib.util
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -38,7 +39,7 @@ class Contender(Protocol):
         """The network's own time on one call."""
 
 
-def fit(frame: Pixels, manifest: Manifest) -> tuple[Pixels, np.ndarray, np.ndarray]:
+def fit(frame: Pixels, manifest: Manifest) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """OpenCV's letterbox; also the offset and the scale that map xyxy boxes back."""
     height, width = frame.shape[:2]
     new_width, new_height = canvas = manifest.canvas.width, manifest.canvas.height
@@ -62,7 +63,8 @@ def opencv_nms(rows: np.ndarray, conf: float) -> Boxes:
     class_id = rows[:, 5:].argmax(axis=1)
     score = rows[:, 4] * rows[np.arange(len(rows)), 5 + class_id]
     ltwh = np.concatenate([rows[:, :2] - rows[:, 2:4] / 2, rows[:, 2:4]], axis=1)
-    kept = np.array(cv2.dnn.NMSBoxesBatched(ltwh, score, class_id, conf, IOU), int)[:MAX_DETECTIONS]  # type: ignore[arg-type]
+    indices = cv2.dnn.NMSBoxesBatched(ltwh, score, class_id, conf, IOU)  # type: ignore[arg-type]
+    kept = np.array(indices, np.intp)[:MAX_DETECTIONS]
     ltwh[:, 2:] += ltwh[:, :2]
     return Boxes(ltwh[kept], score[kept], class_id[kept])
 
@@ -220,9 +222,10 @@ def onnx_runtime(model: Model, gpu: bool, _: Path) -> Exported:
 
 def openvino(model: Model, _: bool, folder: Path) -> Exported:
     (path := folder / "plain.onnx").write_bytes(to_onnx(model, "decoded").SerializeToString())
-    request = (
-        importlib.import_module("openvino").Core().compile_model(path, "CPU").create_infer_request()
-    )
+    # Importing OpenVINO imports its model converter, which sends usage statistics.
+    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
+    core = importlib.import_module("openvino").Core()
+    request = core.compile_model(path, "CPU").create_infer_request()
     return Exported(
         model.manifest, lambda batch: request.infer(batch, share_inputs=True, share_outputs=True)[0]
     )

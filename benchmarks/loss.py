@@ -3,7 +3,6 @@
 python -m benchmarks.loss [--device cuda]
 """
 
-import argparse
 import statistics
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import torch
+import typer
 from torch import Tensor
 
 from benchmarks.loss_loop import looped_loss
@@ -19,7 +19,7 @@ from yoloship.runtime.manifest import BOX_FIELDS, Level
 from yoloship.train.candidates import Targets
 from yoloship.train.loss import DetectionLoss, LossSettings
 
-LEVELS = [Level(8 << number, anchors) for number, anchors in enumerate(P5_ANCHORS)]
+LEVELS = [Level(8 << number, tuple(anchors)) for number, anchors in enumerate(P5_ANCHORS)]
 SETTINGS = LossSettings((0.05, 0.7, 0.3), (4, 1, 0.4))
 
 
@@ -56,10 +56,7 @@ def milliseconds(loss: Callable[[], Tensor], maps: list[Tensor], backward: bool)
     return 1000 * statistics.median(seconds[3:])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    device = parser.parse_args().device
+def main(device: str = "cpu") -> None:
     maps, targets = random_case([20] * 16, 640, 640, 80, device=device)
     looped = partial(looped_loss, maps, torch.from_numpy(targets).to(device), LEVELS, SETTINGS)
     batched = partial(DetectionLoss(LEVELS, SETTINGS), maps, targets)
@@ -73,4 +70,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -91,8 +91,8 @@ def _simota(wanted: Tensor, classes: Tensor, boxes: Tensor, logits: Tensor, top:
     quota = iou.topk(min(top, iou.shape[1])).values.sum(1).long().clamp(min=1)
     score = (logits[:, 5:].sigmoid() * logits[:, 4:5].sigmoid()).sqrt()
     one_hot = F.one_hot(classes, score.shape[1]).float()
-    pairs = torch.broadcast_tensors(score[None], one_hot[:, None])  # targets, entries, classes
-    cost = F.binary_cross_entropy(*pairs, reduction="none").sum(2) - 3 * (iou + 1e-8).log()
+    score, one_hot = torch.broadcast_tensors(score[None], one_hot[:, None])  # (T, E, classes)
+    cost = F.binary_cross_entropy(score, one_hot, reduction="none").sum(2) - 3 * (iou + 1e-8).log()
     claimed = torch.zeros_like(cost, dtype=torch.bool)
     for row in range(len(cost)):
         claimed[row, cost[row].argsort(stable=True)[: int(quota[row])]] = True

@@ -78,9 +78,9 @@ def with_data_priors(model: Model, split: Split) -> Model:
     return replace(model, weights=weights)
 
 
-def _logit(share: np.ndarray) -> np.ndarray:
-    share = np.clip(share, 1e-5, 0.9)
-    return np.log(share / (1 - share))
+def _logit(share: np.ndarray | np.floating) -> np.ndarray:
+    bounded = np.clip(share, 1e-5, 0.9)
+    return np.log(bounded / (1 - bounded))
 
 
 def frozen_nodes(model: Model, loaded: Set[str], layers: int) -> tuple[str, ...]:
