@@ -175,7 +175,7 @@ def main(
             f"| Model | Detector, images/s | {CLIENTS} clients | Share "
             "| Direct call, ms | A lone client adds |\n|---|---|---|---|---|---|"
         )
-        for model in models or [seeded_model(folder, 320, 0.5), seeded_model(folder, 640, 1)]:
+        for model in models or [seeded_model(folder, 320, 0.5), seeded_model(folder, 416, 1)]:
             compare(model, jpegs, device, seconds)
         if requests:
             memory(seeded_model(folder, 64, 0.125), requests, device)

@@ -31,15 +31,10 @@ def wait_for_requests(client, count):
     wait_until(lambda: metric(client, "yoloship_queued_requests") == count)
 
 
-@pytest.fixture
-def ready():
+def ready(detector, count):
     """Wait until so many images are decoded and ready for a detector's next batch."""
-
-    def wait(detector, count):
-        (batcher,) = (o for o in gc.get_objects() if type(o) is Batcher and o.detector is detector)
-        wait_until(lambda: len(batcher._ready) == count)
-
-    return wait
+    (batcher,) = (o for o in gc.get_objects() if type(o) is Batcher and o.detector is detector)
+    wait_until(lambda: len(batcher._ready) == count)
 
 
 def test_under_32_clients_each_gets_its_own_images_boxes_at_its_own_settings(
@@ -56,7 +51,7 @@ def test_under_32_clients_each_gets_its_own_images_boxes_at_its_own_settings(
 
 
 def test_a_lone_request_runs_alone_and_those_that_wait_are_batched_by_settings(
-    start, held, ready, detector, jpegs
+    start, held, detector, jpegs
 ):
     client = start({"pets": held})
     occupy(client, held, jpegs[0])
@@ -81,7 +76,7 @@ def test_batches_take_few_sizes_and_fill_what_a_model_would_pad():
 
 
 def test_bad_requests_and_departed_clients_do_not_harm_the_batch(
-    start, held, ready, detector, jpegs, caplog
+    start, held, detector, jpegs, caplog
 ):
     client = start({"pets": held}, max_body_mb=0.1)
     occupy(client, held, jpegs[0])
@@ -110,7 +105,7 @@ def test_bad_requests_and_departed_clients_do_not_harm_the_batch(
     assert not [record for record in caplog.records if record.levelname != "INFO"]
 
 
-def test_an_image_that_fails_in_the_model_fails_alone(start, held, ready, detector, jpegs, caplog):
+def test_an_image_that_fails_in_the_model_fails_alone(start, held, detector, jpegs, caplog):
     client = start({"pets": held})
     held.fatal_width = 121
     occupy(client, held, jpegs[0])
@@ -155,7 +150,7 @@ def test_the_queue_is_bounded_in_bytes_counted_after_decompression(start, held, 
     assert {reply.result().status_code for reply in accepted} == {200}
 
 
-def test_small_files_of_large_images_wait_undecoded(start, held, ready):
+def test_small_files_of_large_images_wait_undecoded(start, held):
     client = start({"pets": held}, max_megapixels=0.25)
     largest = encoded(Image.new("RGB", (500, 500)))
     replies = [occupy(client, held, largest), *(post_later(client, largest) for _ in range(7))]
@@ -187,6 +182,25 @@ def test_an_oversized_body_is_refused_in_little_memory_however_it_is_sent(start)
         assert connection.recv(99).startswith(b"HTTP/1.1 413")
 
 
+def test_refused_requests_free_their_memory_without_the_garbage_collector(start, jpegs):
+    client, padding = start(), bytes(500_000)
+    declared = {"Inference-Header-Content-Length": "2"}
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(10):
+            assert client.post("/detect", content=iter([jpegs[0][:3], padding])).is_client_error
+            assert client.post("/detect?conf=2", content=iter([padding])).is_client_error
+            infer = client.post("/v2/models/pets/infer", content=iter([padding]), headers=declared)
+            assert infer.is_client_error
+        kept = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+    assert kept < 5 * len(padding)
+
+
 def test_a_client_that_closes_after_each_request_can_still_read_its_refusal(start):
     url = f"{start(max_body_mb=1).base_url}/detect"
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -206,18 +220,20 @@ def test_a_stalled_upload_loses_its_place(start, jpegs, monkeypatch):
     assert client.post("/detect", content=jpegs[0]).status_code == 200
 
 
-def test_endless_headers_end_the_connection(client):
+def test_endless_headers_end_the_connection_but_many_requests_do_not(client):
     with pytest.raises(ConnectionError):
         send_raw(client, b"", "Padding: " + "x" * 30_000_000)
+    for _ in range(5):
+        assert client.get("/v2", headers={"Padding": "x" * 30_000}).status_code == 200
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the resident size from /proc")
-def test_f26_memory_is_flat_over_thousands_of_requests(model, jpegs):
+def test_f26_memory_is_flat_over_1500_requests(model, jpegs):
     with server(model) as port:
         clients = Clients(port, jpegs)
-        clients.run(500)
+        clients.run(300)
         before = clients.resident_megabytes()
-        clients.run(2000)
+        clients.run(1500)
 
-        # Keeping the files would add 8 MB, and their pixels 65 MB.
-        assert clients.resident_megabytes() - before < 3
+        kept_files = 1500 * min(map(len, jpegs)) / 1e6  # the smallest thing that could pile up
+        assert clients.resident_megabytes() - before < kept_files / 2

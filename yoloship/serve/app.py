@@ -26,8 +26,13 @@ MEDIA_TYPES = {
 
 
 def create_app(service: Service) -> FastAPI:
-    # FastAPI's own documentation pages load their scripts from another site.
-    app = FastAPI(title="yoloship", version=__version__, openapi_url=None, redirect_slashes=False)
+    app = FastAPI(
+        title="yoloship",
+        version=__version__,
+        openapi_url=None,  # FastAPI's own reference pages load their scripts from another site
+        redirect_slashes=False,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
     app.add_exception_handler(RefusalError, _refuse)
     app.add_exception_handler(HTTPException, _refuse_route)
     _add_plain_routes(app, service)

@@ -13,6 +13,7 @@ MAX_IMAGES = 64  # in one request
 MAX_BOXES = 3000  # the highest `max_detections` that a request may ask for
 MAX_CLASS_ENTRIES = 1000  # in `classes` or `class_conf`
 MAX_JSON_BYTES = 65_536  # of an inference request, apart from its tensor data
+MAX_HEADER_BYTES = 65_536  # checked after each read from the socket
 BODY_SECONDS = 60.0  # for a whole body to arrive
 QUEUED_BODIES = 8  # all held bodies together may be this many of the largest
 DECODED_IMAGES = 2  # and all decoded images together, this many of the largest

@@ -16,6 +16,7 @@ from yoloship.files import PathLike
 from yoloship.runtime.manifest import Precision, Size
 from yoloship.serve.access import Access
 from yoloship.serve.app import create_app
+from yoloship.serve.connection import Connection
 from yoloship.serve.gate import Gate
 from yoloship.serve.limits import Limits
 from yoloship.serve.models import Models, open_models
@@ -120,7 +121,7 @@ def _listen(family: socket.AddressFamily, address: Any) -> socket.socket:
 def _running(app: Gate, listener: socket.socket) -> Iterator[None]:
     config = uvicorn.Config(
         app,
-        http="h11",  # the other parser puts no limit on the size of headers
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
