@@ -134,7 +134,8 @@ class Batches(Dataset[Batch | YoloshipError]):
             max(min(side, 2 * stride), round(side * grown * jitter / stride) * stride)
             for side in (canvas.width, canvas.height)
         )
-        return Canvas(width, height), grown**recipe.size_zoom * jitter
+        # A small canvas is half a zoom and half a crop, so objects stay near their final size.
+        return Canvas(width, height), math.sqrt(grown) * jitter
 
     def stream(self, start: int, workers: int, pin: bool) -> Generator[Batch, None, None]:
         loader = DataLoader(

@@ -70,9 +70,3 @@ def find_candidates(
     keys = np.ravel_multi_index(tuple(entries[:5]), tuple(entries[:5].max(axis=1, initial=0) + 1))
     _, first, slot = np.unique(keys, return_index=True, return_inverse=True)
     return Candidates(entries[:5, first], slot, entries[5])
-
-
-def without_copies(candidates: Candidates) -> Candidates:
-    """Keep the first entry of each slot."""
-    first = np.sort(np.unique(candidates.slot, return_index=True)[1])
-    return Candidates(candidates.slots, candidates.slot[first], candidates.proposer[first])

@@ -134,9 +134,8 @@ def load_run(out: Path) -> tuple[Model, Record, dict[str, np.ndarray]]:
     if (state := load_training_state(path)) is None:
         raise ModelError(f"{path}: it holds no training state. Give it as --model to start anew.")
     try:
-        if (
-            version := msgspec.json.decode(state.json, type=_Versioned).format_version
-        ) > FORMAT_VERSION:
+        version = msgspec.json.decode(state.json, type=_Versioned).format_version
+        if version > FORMAT_VERSION:
             raise ModelError(f"{path}: its training state has format {version}. Upgrade yoloship.")
         record = msgspec.json.decode(state.json, type=Record)
     except msgspec.DecodeError as error:

@@ -12,7 +12,7 @@ from torch import Tensor
 from yoloship.runtime.decode import OBJECTNESS
 from yoloship.runtime.manifest import Level
 from yoloship.train.boxes import complete_iou, decode_boxes
-from yoloship.train.candidates import Candidates, Targets, find_candidates, without_copies
+from yoloship.train.candidates import Candidates, Targets, find_candidates
 from yoloship.train.simota import Matches, simota, upload
 
 LossKind = Literal["simota", "plain", "yolov3"]
@@ -31,7 +31,6 @@ class LossSettings:
     top: int = 10  # IoUs that add up to a target's quota in SimOTA
     anchor_ratio: float = 4.0
     match_all: bool = False
-    distinct: bool = False  # SimOTA sees each slot once, however many targets propose it
     train_classes: bool = True
     label_smoothing: float = 0.0
     class_positive_weight: float = 1.0
@@ -104,8 +103,6 @@ class DetectionLoss:
         candidates = find_candidates(
             targets, self.levels, grids, reaches, settings.anchor_ratio, settings.match_all
         )
-        if settings.distinct and settings.kind == "simota":
-            candidates = without_copies(candidates)
         canvas = np.array(grids[0][::-1] * 2, np.float32) * self.levels[0].stride
         wanted = upload((targets[:, 2:] * canvas).T, device)
         reading = self._read(maps, candidates)

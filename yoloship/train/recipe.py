@@ -76,10 +76,7 @@ class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     flip_horizontal: Share = 0.5
     flip_vertical: Share = 0.0
     start_size: Annotated[float, Meta(gt=0, le=1)] = 0.6  # of the canvas; full when mosaic closes
-    size_zoom: Share = 0.5
     multi_scale: BelowOne = 0.0  # each batch's size varies by up to this share
-    distinct: bool = False
-    fit: float = 1.0
 
 
 _PUBLISHED = {
@@ -101,7 +98,6 @@ _PUBLISHED = {
     "objectness": 0.7,
     "classes": 0.3,
     "match_all": False,
-    "distinct": False,
     "data_priors": False,
     "mosaic_nine": 0.2,
     "close_mosaic": 0.0,

@@ -81,9 +81,8 @@ def train(
     _check_range("seed", seed, 0, 2**63 - 1)
     _check_range("workers", workers, 0, MAX_WORKERS)
     shortcuts = {"freeze": freeze, "patience": patience, "anchors": "keep" if anchors else None}
-    changes = {key: value for key, value in shortcuts.items() if value is not None} | dict(
-        set or {}
-    )
+    changes: dict[str, object] = {k: value for k, value in shortcuts.items() if value is not None}
+    changes.update(set or {})
     requested = load_recipe(recipe or "auto", changes)
 
     with join_team(device) as team, _only_leader_speaks(team), ExitStack() as stack:

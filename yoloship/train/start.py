@@ -41,7 +41,7 @@ def with_suitable_anchors(
     anchors = np.array([anchor for level in manifest.levels for anchor in level.anchors])
     coverage = anchor_coverage(*view, anchors, recipe.anchor_ratio)
     logger.info(f"The model's anchors cover {coverage:.1%} of the boxes at {manifest.canvas}.")
-    always = recipe.anchors == "fit" or (recipe.anchors == "auto" and new_heads and recipe.fit > 0)
+    always = recipe.anchors == "fit" or (recipe.anchors == "auto" and new_heads)
     if always or (recipe.anchors == "auto" and coverage < GOOD_COVERAGE):
         fitted = fit_anchors(*view, anchors, recipe.anchor_ratio, seed=seed)
         reached = anchor_coverage(*view, fitted, recipe.anchor_ratio)

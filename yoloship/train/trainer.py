@@ -53,7 +53,6 @@ def loss_settings(recipe: Recipe, manifest: Manifest) -> LossSettings:
         top=recipe.top,
         anchor_ratio=recipe.anchor_ratio,
         match_all=recipe.match_all,
-        distinct=recipe.distinct,
         train_classes=manifest.score_rule == "product",
         label_smoothing=recipe.label_smoothing,
         class_positive_weight=recipe.class_positive_weight,

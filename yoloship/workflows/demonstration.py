@@ -31,11 +31,7 @@ class DemoResult(NamedTuple):
 
 def demo(out: PathLike = "yoloship-demo", *, epochs: int = EPOCHS) -> DemoResult:
     """Generate, train, export, verify and detect, in `out` or, if that is in use, in `out-2`..."""
-    for module in (
-        "yoloship.runtime.backends.onnx_runtime",
-        "matplotlib",
-    ):  # fail now, not after the training
-        require(module)
+    require("yoloship.runtime.backends.onnx_runtime")  # fail now, not after the training
     named = Path(out).absolute()
     folders = itertools.chain([named], (Path(f"{named}-{n}") for n in itertools.count(2)))
     folder = next(path for path in folders if not path.exists() or not any(path.iterdir()))
