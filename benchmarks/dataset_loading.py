@@ -1,12 +1,11 @@
 """Time from a dataset's path to checked training splits, and the memory that takes.
 
-    python benchmarks/dataset_loading.py [--images 120000] [--formats yolo voc coco lines]
+    python -m benchmarks.dataset_loading [--images 120000] [--formats yolo,voc,coco,lines]
 
 The images are hard links to a few 640x480 JPEGs, with 7 boxes each as in COCO, so the files are in
 the page cache: a cold disk adds its own time. Each format is timed in a fresh process.
 """
 
-import argparse
 import json
 import multiprocessing
 import resource
@@ -16,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import typer
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -104,24 +104,22 @@ def measure(path: Path) -> tuple[int, float, float, float]:
     return images, seconds, cpu_seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=120_000)
-    parser.add_argument("--formats", nargs="+", choices=WRITERS, default=list(WRITERS))
-    arguments = parser.parse_args()
+def main(images: int = 120_000, formats: str = ",".join(WRITERS)) -> None:
+    if unknown := set(formats.split(",")) - set(WRITERS):
+        raise typer.BadParameter(f"{', '.join(unknown)}: choose from {', '.join(WRITERS)}.")
     print("| Format | Images | Seconds | CPU seconds | Peak MB |\n|---|---|---|---|---|")
     # A fork server starts small, so the peak that its children inherit is not this process's.
     context = multiprocessing.get_context("forkserver")
     with ProcessPoolExecutor(1, context) as pool:
         pool.submit(int).result()
     with tempfile.TemporaryDirectory() as folder:
-        labels = write_images(Path(folder), arguments.images)
-        for name in arguments.formats:
+        labels = write_images(Path(folder), images)
+        for name in formats.split(","):
             path = WRITERS[name](Path(folder), labels)
             with ProcessPoolExecutor(1, context) as pool:
-                images, seconds, cpu_seconds, peak = pool.submit(measure, path).result()
-            print(f"| {name} | {images:,} | {seconds:.1f} | {cpu_seconds:.1f} | {peak:.0f} |")
+                count, seconds, cpu_seconds, peak = pool.submit(measure, path).result()
+            print(f"| {name} | {count:,} | {seconds:.1f} | {cpu_seconds:.1f} | {peak:.0f} |")
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

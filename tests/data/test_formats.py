@@ -227,10 +227,14 @@ def test_f29_yaml_names_stay_as_written(tmp_path):
         ("train: images", "neither the class names nor their count"),
         ("train: images\nnc: 999999999", "needs 1 to 100,000 classes"),
         ("names: [cat]", "names no images"),
-        ("train: images\nnames: [cat\nnc: 1", r"data.yaml:3: broken YAML"),
-        ("train: images\nnames: " + "[" * 2000 + "]" * 2000, "nested too deeply"),
+        ("train: images\nnames: [cat\nnc: 1", r"data.yaml:3: not valid YAML"),
+        (
+            "train: images\nnames: " + "[" * 2000 + "]" * 2000,
+            "data.yaml:2: .*(nested deeper|nesting depth)",
+        ),
+        ('train: "C:\\Users\\images"', "Windows path in single quotes"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_wrong_yaml_is_refused_with_its_cause(tmp_path, yaml, message):
     with pytest.raises(DataError, match=message):

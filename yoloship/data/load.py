@@ -5,9 +5,16 @@ import re
 from pathlib import Path
 
 from yoloship.data.dataset import Dataset
-from yoloship.data.formats import coco, lines, voc, yolo
-from yoloship.data.formats.layout import children, dataset_root, files_by_split, split_in
-from yoloship.data.formats.source import Source
+from yoloship.data.formats import coco, lines, voc, yolo, yolo_folders
+from yoloship.data.formats.layout import (
+    IMAGE_FOLDERS,
+    LABEL_FOLDERS,
+    children,
+    dataset_root,
+    files_by_split,
+    split_in,
+)
+from yoloship.data.formats.source import MAX_CLASSES, Source
 from yoloship.errors import DataError
 from yoloship.files import PathLike
 from yoloship.runtime.images import IMAGE_SUFFIXES, find_images
@@ -16,7 +23,7 @@ _SPLIT_LIST = r"(.*[_-])?(train|val|valid|validation|test|trainval)\d*\.txt"
 _YAML_SUFFIXES = (".yaml", ".yml")
 _EXPECTED = (
     "Give a data.yaml, a Darknet .data, a COCO .json, a .txt that lists images, "
-    "or a folder with one of those, with VOC XML or with YOLO text labels."
+    "or a folder with one of those, with VOC XML or with YOLO text labels. Unpack an archive first."
 )
 
 
@@ -27,9 +34,11 @@ def open_dataset(path: PathLike, images: PathLike | None = None, *, seed: int = 
     held-out part of data that has no validation split.
     """
     data = _existing(path)
-    if source := _recognise(data, _image_folder(images)):
-        return Dataset(data, source, seed)
-    raise DataError(f"{data}: found no labels. {_EXPECTED}")
+    if not (source := _recognise(data, _image_folder(images))):
+        raise DataError(f"{data}: found no labels. {_EXPECTED}")
+    if (count := len(source.names)) > MAX_CLASSES:
+        raise DataError(f"{data}: {count:,} classes is over the limit of {MAX_CLASSES:,}.")
+    return Dataset(data, source, seed)
 
 
 def image_paths(path: PathLike, images: PathLike | None = None) -> list[Path]:
@@ -75,7 +84,7 @@ def _image_folder(images: PathLike | None) -> Path | None:
 
 def _recognise(data: Path, images: Path | None) -> Source | None:
     if data.is_dir():
-        return _recognise_folder(data, images)
+        return _recognise_folder(_unwrapped(data), images)
     suffix = data.suffix.lower()
     if suffix in _YAML_SUFFIXES:
         return yolo.open_yaml(data, images)
@@ -86,6 +95,15 @@ def _recognise(data: Path, images: Path | None) -> Source | None:
     if suffix == ".txt" and lines.names_images(data):
         return _open_lists([data, *_companions(data)], images)
     return None
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Unpacking `pets.zip` often gives `pets/pets`."""
+    match children(folder, "(?!__macosx$).*"):
+        case [only] if only.is_dir() and not only.is_symlink() and not split_in(only.name):
+            if only.name.lower() not in (*IMAGE_FOLDERS, *LABEL_FOLDERS):
+                return _unwrapped(only)
+    return folder
 
 
 def _recognise_folder(folder: Path, images: Path | None) -> Source | None:
@@ -104,7 +122,7 @@ def _recognise_folder(folder: Path, images: Path | None) -> Source | None:
         return _open_lists(lists, images)
     if source := voc.open_voc(folder, images):
         return source
-    return _open_lists(lists, images) if lists else yolo.open_folders(folder, images)
+    return _open_lists(lists, images) if lists else yolo_folders.open_folders(folder, images)
 
 
 def _companions(file: Path) -> list[Path]:
@@ -116,5 +134,5 @@ def _companions(file: Path) -> list[Path]:
 
 
 def _open_lists(files: list[Path], images: Path | None) -> Source:
-    open_them = lines.open_lines if any(map(lines.holds_boxes, files)) else yolo.open_lists
+    open_them = lines.open_lines if any(map(lines.holds_boxes, files)) else yolo_folders.open_lists
     return open_them(files_by_split(files), files[0].parent, images)

@@ -58,7 +58,7 @@ def load_checkpoint(path: Path) -> Model:
             model = Model(graph, weights, manifest, darknet)
             check_model(model)
         # NumPy has no bfloat16, hence the TypeError.
-        except (msgspec.DecodeError, ModelError, TypeError) as error:
+        except (msgspec.DecodeError, ModelError, RecursionError, TypeError) as error:
             raise ModelError(f"{path}: damaged checkpoint: {error}") from error
     return model
 

@@ -30,6 +30,7 @@ def adopt(path: Path, options: ModelOptions) -> tuple[onnx.ModelProto, Manifest]
         if getattr(options, option) is not None:
             raise ModelError(f"{path}: it decodes its own boxes, so --{option} does not apply.")
     proto = read_onnx(path)
+    _check_names(proto.graph, path)
     images = _keep_image_input(proto, path)
     output = _keep_decoded_output(proto.graph, path)
     heads, raw = _head_convolutions(proto.graph, output.name)
@@ -70,6 +71,14 @@ def adopt(path: Path, options: ModelOptions) -> tuple[onnx.ModelProto, Manifest]
 def _dimensions(value: ValueInfoProto) -> list[int]:
     """0 stands for a dynamic axis."""
     return [max(axis.dim_value, 0) for axis in value.type.tensor_type.shape.dim]
+
+
+def _check_names(graph: onnx.GraphProto, path: Path) -> None:
+    """protobuf hands over a damaged name as bytes."""
+    names = [value.name for values in (graph.input, graph.output) for value in values]
+    names += [name for n in graph.node for name in (n.name, n.op_type, *n.input, *n.output)]
+    if not all(isinstance(name, str) for name in names):
+        raise ModelError(f"{path}: damaged: a name in its graph is not text.")
 
 
 def _keep_image_input(proto: onnx.ModelProto, path: Path) -> ValueInfoProto:

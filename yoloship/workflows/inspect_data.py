@@ -13,10 +13,12 @@ from yoloship.data.load import open_dataset
 from yoloship.data.records import Split
 from yoloship.data.sheet import draw_sheet
 from yoloship.files import PathLike
-from yoloship.model.architectures import P5_ANCHORS, TINY_ANCHORS, default_canvas
+from yoloship.model.architectures import P5_ANCHORS, TINY_ANCHORS
 from yoloship.runtime.draw import save_picture
+from yoloship.runtime.foreign_defaults import default_canvas
 from yoloship.runtime.images import IMAGE_SUFFIXES
 from yoloship.runtime.manifest import Canvas, Size
+from yoloship.workflows.inspect_text import printable, table
 
 PERCENTILES = (0, 5, 50, 95, 100)
 BUILT_IN_ANCHORS = {"yolov7-tiny": TINY_ANCHORS, "yolov7": P5_ANCHORS}
@@ -82,14 +84,14 @@ class DataReport:
         by_class = [list(row) for row in zip(self.names, *columns, strict=True)]
         sections = [
             f"{self.path}: {self.format} dataset, {len(self.names)} classes",
-            _table(["split", *counts], by_split),
-            _table(["class", *self.splits], by_class),
+            table(["split", *counts], by_split),
+            table(["class", *self.splits], by_class),
             _describe_boxes(self.boxes) if self.boxes else "",
             f"{self.shared_images:,} images are in both train and val." * bool(self.shared_images),
             _describe_faults(self.faults),
             f"Labelled samples: {self.sheet}" if self.sheet else "--out draws labelled samples.",
         ]
-        return "\n\n".join(filter(None, sections))
+        return printable("\n\n".join(filter(None, sections)))
 
 
 def inspect_data(
@@ -157,7 +159,7 @@ def _describe_boxes(boxes: BoxSummary) -> str:
     pairs = (f"{w:.0f},{h:.0f}" for level in boxes.fitted_anchors for w, h in level)
     lines = [
         f"Box sizes of '{boxes.split}' at {boxes.canvas}, in pixels",
-        _table(
+        table(
             ["percentile", *map(str, boxes.percentiles)],
             [["width", *boxes.width], ["height", *boxes.height]],
         ),
@@ -178,13 +180,3 @@ def _describe_faults(faults: list[Fault]) -> str:
     lines = [f"{fault} [{fault.kind.value}]" for fault in faults]
     totals = [line.partition("; first")[0] for line in summarise(faults)]
     return "\n".join([*lines, f"Faults: {'; '.join(totals)}"])
-
-
-def _table(header: list[str], rows: list[list[Any]]) -> str:
-    """The first column is text, aligned left; the others are numbers."""
-    cells = [header, *([name, *(f"{number:,}" for number in rest)] for name, *rest in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
-        for name, *rest in cells
-    )

@@ -17,6 +17,7 @@ from yoloship.model.importers.darknet_sections import parse_sections
 from yoloship.runtime.artefacts import artefact_kind, open_onnx, read_manifest
 from yoloship.runtime.manifest import Manifest
 from yoloship.runtime.options import NO_OPTIONS, ModelOptions
+from yoloship.workflows.inspect_text import printable
 
 if TYPE_CHECKING:
     import onnx
@@ -83,8 +84,7 @@ class ModelReport:
                 f"{parameters:>10,}  {', '.join(inputs)}"
                 for name, operator, inputs, shape, parameters in self.layers
             ]
-        # Names come from the file, and must not steer the terminal.
-        return "".join(c if c.isprintable() or c == "\n" else "?" for c in "\n".join(lines))
+        return printable("\n".join(lines))
 
     def _facts(self) -> list[tuple[str, str]]:
         manifest, names = self.manifest, self.manifest.names

@@ -12,13 +12,14 @@ from msgspec import Struct
 
 from yoloship.data.faults import Fault, Kind
 from yoloship.data.formats.finder import ImageFinder
-from yoloship.data.formats.layout import children, files_by_split, line_of_match, split_in
+from yoloship.data.formats.layout import children, files_by_split, line_of_match, opening, split_in
 from yoloship.data.formats.source import MAX_LIST_BYTES, Entry, Reader, Row, Source, stated_size
 from yoloship.errors import DataError
 from yoloship.files import read_text
 
 # Files of the COCO download that are for other tasks.
 _OTHER_TASKS = ("captions", "image_info", "panoptic", "person_keypoints", "stuff")
+_RECOGNISED_WITHIN = 16 << 20  # bytes
 
 _Id = int | str
 _Parsed = TypeVar("_Parsed")
@@ -79,8 +80,10 @@ def open_coco(files: list[Path], root: Path, images: Path | None) -> Source:
 
 
 def _is_coco(file: Path) -> bool:
-    text = read_text(file, DataError, MAX_LIST_BYTES)
-    return '"images"' in text and '"file_name"' in text
+    text = opening(file, _RECOGNISED_WITHIN)
+    # Either of its two long lists may come first.
+    lists = (('"images"', '"file_name"'), ('"annotations"', '"image_id"'))
+    return any(name in text and key in text for name, key in lists)
 
 
 def _decode(file: Path, form: type[_Parsed]) -> _Parsed:

@@ -1,18 +1,28 @@
 """Find a dataset's files after it was moved, unzipped elsewhere or written on another system."""
 
 # Strings and os.path throughout: pathlib costs several times as much for each of 100,000 files.
-# ruff: noqa: PTH100, PTH110, PTH111, PTH113, PTH118, PTH120
+# ruff: noqa: PTH100, PTH111, PTH113, PTH118, PTH120
 
 import os
 import re
 from collections import defaultdict
 from collections.abc import Collection
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from yoloship.data.faults import Fault, Kind
-from yoloship.data.formats.layout import IMAGE_FOLDERS, LABEL_FOLDERS, split_in, walk
+from yoloship.data.formats.layout import (
+    IMAGE_FOLDERS,
+    LABEL_FOLDERS,
+    children,
+    folded,
+    split_in,
+    walk,
+)
 from yoloship.runtime.images import IMAGE_SUFFIXES
+
+MAX_TAIL_PARTS = 32
 
 _File = tuple[Path, str, str]  # folder, its lower-case path below the root, file name
 
@@ -24,7 +34,9 @@ def locate(written: str, *homes: Path, elsewhere: bool = True) -> Path | None:
     other tools are usually run: the folder above and the working directory.
     """
     as_written = os.path.expanduser(written.replace("\\", "/"))
-    parts = [part for part in as_written.split("/") if part not in ("", ".", "..")]
+    parts = [part for part in as_written.split("/") if part not in ("", ".", "..")][
+        -MAX_TAIL_PARTS:
+    ]
     split = split_in("/".join(parts[-2:]))
     tails = ["/".join(parts[start:]) for start in range(len(parts))]
     # A lost `valid/images` must not turn into the `images` of every split.
@@ -35,7 +47,18 @@ def locate(written: str, *homes: Path, elsewhere: bool = True) -> Path | None:
     candidates = [home / attempt for attempt in attempts for home in homes]
     if elsewhere:
         candidates += [homes[-1].parent / as_written, Path.cwd() / as_written]
-    return next((Path(os.path.normpath(path)) for path in candidates if os.path.exists(path)), None)
+    found = chain(
+        filter(os.path.exists, candidates),
+        (path for tail in tails for home in homes for path in _in_any_case(home, tail)),
+    )
+    return next((Path(os.path.normpath(path)) for path in found), None)
+
+
+def _in_any_case(home: Path, tail: str) -> list[Path]:
+    found = [home]
+    for part in folded(tail).split("/"):
+        found = [child for folder in found for child in children(folder, re.escape(part))]
+    return found
 
 
 class Finder:
@@ -51,20 +74,20 @@ class Finder:
         index = defaultdict(list)
         for folder, files in walk(self.root):
             parent = Path(folder)
-            below = parent.relative_to(self.root).as_posix().lower()
-            prefix, split = parent.name.lower() + "/", split_in(below)
+            below = folded(parent.relative_to(self.root).as_posix())
+            prefix, split = folded(parent.name) + "/", split_in(below)
+            self._splits.add(split)
             for name in files:
-                if (lower := name.lower()).endswith(self._suffixes):
+                if (lower := folded(name)).endswith(self._suffixes):
                     stem, file = lower.rpartition(".")[0], (parent, below, name)
                     index[stem].append(file)
                     index[prefix + stem].append(file)
-                    self._splits.add(split)
         return index
 
     def matches(self, written: str, split: str | None = None) -> list[Path]:
         """The files that fit best, whatever their suffix. More than one is an ambiguity."""
         folders, _, name = written.replace("\\", "/").rpartition("/")
-        folders, lower = folders.lower(), name.lower()
+        folders, lower = folded(folders), folded(name)
         stem = lower.rpartition(".")[0] if re.search(r"\.[a-z]{3,4}$", lower) else lower
         found = self._index.get(f"{folders.rpartition('/')[2]}/{stem}") or self._index.get(stem, [])
         named = split_in("/".join(folders.split("/")[-3:]))

@@ -3,13 +3,15 @@
 import logging
 import os
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
-from yoloship.data.formats.source import MAX_CLASSES, MAX_LIST_BYTES, MAX_SETTINGS_BYTES
+from yoloship.data.formats.source import MAX_CLASSES, MAX_LIST_BYTES
 from yoloship.errors import DataError
 from yoloship.files import read_text
+from yoloship.runtime.foreign_defaults import numbered_names
 
 WHOLE = "all"  # the name of a split that the data does not name
 IMAGE_FOLDERS = ("images", "jpegimages")
@@ -27,6 +29,11 @@ _SPLIT_OF_WORD = {
 }
 
 logger = logging.getLogger(__name__)
+
+
+def folded(name: str) -> str:
+    """A file's name as Windows and macOS compare it, where the dataset may have been made."""
+    return unicodedata.normalize("NFC", name).lower()
 
 
 def canonical_split(name: str) -> str:
@@ -87,7 +94,7 @@ def children(folder: Path, *patterns: str) -> list[Path]:
         names = sorted(os.listdir(folder))  # noqa: PTH208
     except OSError:  # absent, a file, or a parent folder that is not the user's to list
         return []
-    return [folder / name for name in names if name[0] != "." and pattern.fullmatch(name.lower())]
+    return [folder / name for name in names if name[0] != "." and pattern.fullmatch(folded(name))]
 
 
 def dataset_root(folder: Path) -> Path:
@@ -97,16 +104,22 @@ def dataset_root(folder: Path) -> Path:
 
 def numbered_lines(file: Path, max_bytes: int) -> Iterator[tuple[int, str]]:
     """The lines that are neither blank nor comments, stripped, with their numbers."""
-    for number, line in enumerate(read_text(file, DataError, max_bytes).split("\n"), 1):
+    # Files that were joined end to end have a byte order mark in the middle.
+    content = read_text(file, DataError, max_bytes).replace("\ufeff", "")
+    for number, line in enumerate(content.split("\n"), 1):
         if (text := line.strip()) and text[0] != "#":
             yield number, text
 
 
-def read_names(file: Path) -> tuple[str, ...]:
-    lines = read_text(file, DataError, MAX_SETTINGS_BYTES).split("\n")
-    if names := tuple(name for line in lines if (name := line.strip())):
-        return names
-    raise DataError(f"{file}: lists no class names.")
+def opening(file: Path, max_bytes: int) -> str:
+    """The ASCII words near a file's start, in lower case, whatever its encoding.
+
+    For recognising a file: one that is no part of the dataset must not stop the search.
+    """
+    if not file.is_file():
+        return ""
+    with file.open("rb") as stream:
+        return stream.read(max_bytes).replace(b"\0", b"").decode("ascii", "ignore").lower()
 
 
 def names_files(*folders: Path) -> list[Path]:
@@ -117,7 +130,7 @@ def numbered_classes(count: int, origin: Path) -> tuple[str, ...]:
     if not 0 < count <= MAX_CLASSES:
         raise DataError(f"{origin}: needs 1 to {MAX_CLASSES:,} classes, not {count:,}.")
     logger.warning(f"{origin}: no class names found, so the {count} classes are numbered.")
-    return tuple(map(str, range(count)))
+    return numbered_names(count)
 
 
 def classes_in_use(class_ids: Iterable[float], origin: Path) -> tuple[str, ...]:

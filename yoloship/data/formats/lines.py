@@ -8,10 +8,11 @@ from pathlib import Path
 
 from yoloship.data.faults import Fault, Kind
 from yoloship.data.formats.finder import ImageFinder
-from yoloship.data.formats.layout import classes_in_use, names_files, numbered_lines, read_names
+from yoloship.data.formats.layout import classes_in_use, names_files, numbered_lines
 from yoloship.data.formats.source import MAX_LIST_BYTES, Entry, Reader, Row, Source
 from yoloship.errors import DataError
 from yoloship.runtime.images import IMAGE_SUFFIXES
+from yoloship.runtime.names import read_names
 
 _SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 # The suffix ends the path, which may therefore hold spaces.
@@ -38,7 +39,9 @@ def open_lines(lists: dict[str, Path], root: Path, images: Path | None) -> Sourc
 
 
 def _names(lists: dict[str, Path], root: Path) -> tuple[str, ...]:
-    choices = {read_names(file): file for file in names_files(root) or _stock_names_files(root)}
+    # That tool keeps its users' class lists in one folder with those of VOC and COCO.
+    files = names_files(root) or names_files(root / "model_data")
+    choices = {read_names(file, DataError): file for file in files}
     if len(choices) == 1:
         return next(iter(choices))
     used = [row[1] for file in lists.values() for *_, rows in _lines(file, []) for row in rows]
@@ -51,11 +54,6 @@ def _names(lists: dict[str, Path], root: Path) -> tuple[str, ...]:
             f"Copy the right file to {root / 'classes.txt'}."
         )
     return fitting[0]
-
-
-def _stock_names_files(root: Path) -> list[Path]:
-    """That tool keeps its users' class lists in one folder with those of VOC and COCO."""
-    return names_files(root / "model_data")
 
 
 def _entries(file: Path, split: str, finder: ImageFinder, faults: list[Fault]) -> Iterator[Entry]:

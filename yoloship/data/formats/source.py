@@ -7,9 +7,10 @@ from pathlib import Path
 
 from yoloship.data.faults import Fault
 
-MAX_LABEL_BYTES = 64 << 20  # one image's labels
-MAX_SETTINGS_BYTES = 4 << 20  # a data.yaml, .data or names file
-MAX_LIST_BYTES = 4 << 30  # a file that covers a whole split
+MAX_LABEL_BYTES = 8 << 20  # one image's labels
+MAX_LABEL_LINES = 50_000
+MAX_SETTINGS_BYTES = 4 << 20  # a data.yaml or .data
+MAX_LIST_BYTES = 2 << 30  # a file that covers a whole split
 MAX_CLASSES = 100_000
 
 # place in the file, class, left, top, right, bottom, area (NaN: the box's), crowd, difficult

@@ -19,7 +19,7 @@ from yoloship.data.formats.layout import (
     line_of_match,
     names_files,
     numbered_lines,
-    read_names,
+    opening,
     split_of_file,
 )
 from yoloship.data.formats.source import (
@@ -33,6 +33,7 @@ from yoloship.data.formats.source import (
 from yoloship.errors import DataError
 from yoloship.files import read_text
 from yoloship.runtime.images import IMAGE_SUFFIXES
+from yoloship.runtime.names import read_names
 
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
 
@@ -52,14 +53,14 @@ def open_voc(folder: Path, images: Path | None) -> Source | None:
     parsed = (_parse(file) for file in files_below(folder, [".xml"]))
     annotations = [annotation for annotation in parsed if annotation]
     if not any(annotation.objects or annotation.filename for annotation in annotations):
-        broken = [fault for annotation in annotations for fault in annotation.faults]
-        if broken:
-            raise DataError(str(broken[0]))
+        for annotation in annotations:
+            if annotation.faults and "<annotation" in opening(annotation.file, MAX_LABEL_BYTES):
+                raise DataError(f"{annotation.faults[0]}.")
         return None
     root = dataset_root(folder)
     listed = names_files(*dict.fromkeys((folder, root)))
     used = {name for annotation in annotations for _, name, *_ in annotation.objects}
-    names = read_names(listed[0]) if listed else tuple(sorted(used))
+    names = read_names(listed[0], DataError) if listed else tuple(sorted(used))
     faults: list[Fault] = []
     finder = ImageFinder(root, images)
     readers = {
@@ -74,6 +75,8 @@ def _parse(file: Path) -> _Annotation | None:
     annotation = _Annotation(file)
     try:
         text = read_text(file, DataError, MAX_LABEL_BYTES)
+        if "<!ENTITY" in text:  # no labelling tool writes one, and they expand without bound
+            raise DataError(f"{file}: XML entity declarations are not supported.")
         top = ElementTree.fromstring(text.lstrip())
     except DataError as error:
         annotation.faults.append(unreadable(Kind.WRONG_LABEL, file, error))
@@ -84,8 +87,8 @@ def _parse(file: Path) -> _Annotation | None:
         annotation.faults.append(Fault(Kind.WRONG_LABEL, file, line, cause))
         return annotation
     for element in top.iter():
-        if not element.tag.islower():
-            element.tag = element.tag.lower()
+        if not element.tag.islower() or element.tag[0] == "{":
+            element.tag = element.tag.rpartition("}")[2].lower()  # without its namespace
     if top.tag != "annotation":
         return None
     annotation.filename = top.findtext("filename", "").strip()
@@ -112,7 +115,7 @@ def _number(text: str | None) -> float:
 
 
 def _line_of_object(file: Path, place: int) -> tuple[int | None, str]:
-    return line_of_match(file, r"(?is)<!--.*?-->|(<object[\s>/])", place), ""
+    return line_of_match(file, r"(?is)<!--.*?(?:-->|\Z)|(<object[\s>/])", place), ""
 
 
 def _wrong_object(file: Path, place: int, cause: str) -> Fault:

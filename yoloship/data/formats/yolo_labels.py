@@ -14,16 +14,21 @@ from yoloship.data.formats.layout import (
     NAMES_FILE,
     children,
     files_below,
+    folded,
     numbered_lines,
 )
-from yoloship.data.formats.source import MAX_LABEL_BYTES, MAX_LIST_BYTES, Entry, Row
+from yoloship.data.formats.source import (
+    MAX_LABEL_BYTES,
+    MAX_LABEL_LINES,
+    MAX_LIST_BYTES,
+    Entry,
+    Row,
+)
 from yoloship.errors import DataError
 from yoloship.runtime.images import IMAGE_SUFFIXES
 
 OVERSHOOT = 0.05  # a value this far past 0 or 1 is a loose box; further is another unit
-_NOT_A_LABEL = re.compile(
-    rf"{NAMES_FILE}|(readme|licen[sc]e|source)\b.*|(train|val|valid|test)\.txt"
-)
+_NOT_A_LABEL = re.compile(rf"{NAMES_FILE}|readme\b.*|(licen[sc]e|source|train|val|valid|test)\.txt")
 
 _Pair = tuple[Path, Path | None]  # an image and its label file
 
@@ -87,13 +92,14 @@ class YoloLabels:
             if folder not in by_folder:
                 by_folder[folder] = _labels_by_stem(Path(folder))
             stem, labels = name.rpartition(".")[0], by_folder[folder]
-            pairs.append((image, labels.get(stem) or labels.get(stem.lower())))
+            pairs.append((image, labels.get(stem) or labels.get(folded(stem))))
         if not any(label for _, label in pairs):
             return self._pair_by_name(images, split, faults)
         if complete:
             present = {label for labels in by_folder.values() for label in labels.values()}
             for orphan in sorted(present - {label for _, label in pairs}):
-                faults.append(Fault(Kind.UNUSED_FILE, orphan, None, "no image has this name"))
+                if _is_label(orphan.name):
+                    faults.append(Fault(Kind.UNUSED_FILE, orphan, None, "no image has this name"))
         return pairs
 
     def _pair_by_name(self, images: list[Path], split: str, faults: list[Fault]) -> list[_Pair]:
@@ -126,11 +132,14 @@ def _is_label(name: str) -> bool:
 
 
 def _labels_by_stem(image_folder: Path) -> dict[str, Path]:
-    """The labels for a folder's images, by stem as written and in lower case."""
+    """The labels for a folder's images, by stem as written and folded.
+
+    Whatever its name, a file named like an image is that image's: `test.txt` for `test.jpg`.
+    """
     folders = filter(None, (image_folder, label_folder(image_folder)))  # the later one wins
     files = [file for folder in folders for file in children(folder, r".*\.txt")]
-    labels = {file.name[:-4]: file for file in files if _is_label(file.name)}
-    return {stem.lower(): file for stem, file in labels.items()} | labels
+    labels = {file.name[:-4]: file for file in files}
+    return {folded(stem): file for stem, file in labels.items()} | labels
 
 
 def read_label_file(file: Path, faults: list[Fault], keypoints: bool = False) -> list[Row]:
@@ -138,6 +147,8 @@ def read_label_file(file: Path, faults: list[Fault], keypoints: bool = False) ->
     rows = []
     try:
         for line, text in numbered_lines(file, MAX_LABEL_BYTES):
+            if line > MAX_LABEL_LINES:
+                raise DataError(f"{file}: over the limit of {MAX_LABEL_LINES:,} lines.")
             try:
                 rows.append(_row(line, text, keypoints))
             except ValueError as error:

@@ -45,10 +45,14 @@ class Section:
             raise self.error(f"'{key}' is missing")
         return default
 
-    def integer(self, key: str, default: int | None = None, minimum: int = 1) -> int:
+    def integer(
+        self, key: str, default: int | None = None, minimum: int = 1, maximum: int = MAX_INTEGER
+    ) -> int:
         written = self.text(key, None if default is None else str(default))
         if (value := int(self._number(key, written, _INTEGER))) < minimum:
             raise self.error(f"{key} must be at least {minimum}", key)
+        if value > maximum:
+            raise self.error(f"{key} is over the limit of {maximum}", key)
         return value
 
     def flag(self, key: str) -> bool:

@@ -13,17 +13,20 @@ from yoloship.model.graph import Model
 from yoloship.runtime.names import renamed
 
 MAX_TEXT_BYTES = 1 << 20  # of a .cfg, .yaml or anchors file
+_WORD = re.compile(r"[^\s,;\[\]]+")
 
 log = logging.getLogger(__name__)
 
 
 def with_names_beside(model: Model, *files: Path) -> Model:
     """Name the classes from `<stem>.names` of a file, or the one list in its folder that fits."""
+    beside = sorted({path for file in files for path in file.parent.iterdir()})
     for file in files:
-        if (own := file.with_suffix(".names")).is_file():
-            return model.with_manifest(names=renamed(model.manifest, own).names)
+        for path in beside:
+            if path.parent == file.parent and path.name.lower() == f"{file.stem}.names".lower():
+                return model.with_manifest(names=renamed(model.manifest, path).names)
     fitting = {}
-    for path in {path for file in files for path in file.parent.iterdir()}:
+    for path in beside:
         if path.name.lower().endswith((".names", "classes.txt")):
             try:
                 fitting[renamed(model.manifest, path).names] = path
@@ -39,12 +42,16 @@ def with_names_beside(model: Model, *files: Path) -> Model:
 
 def with_anchors(model: Model, file: PathLike) -> Model:
     """Take width,height pairs in pixels, finest level first, from a text file."""
-    text = read_text(Path(file), ModelError, MAX_TEXT_BYTES)
-    try:
-        sides = [float(word) for word in re.findall(r"[^\s,;]+", text)]
-    except ValueError as error:
-        raise ModelError(f"{file}: write anchors as comma-separated numbers: {error}.") from error
+    text = read_text(Path(file), ModelError, MAX_TEXT_BYTES).strip()
     needed = 2 * sum(len(level.anchors) for level in model.manifest.levels)
+    # bubbliiiing reads the first line alone; people also write a line a level.
+    if len(words := _WORD.findall(text.partition("\n")[0])) != needed:
+        words = _WORD.findall(text)
+    try:
+        sides = [float(word) for word in words]
+    except ValueError as error:
+        cause = str(error)[:200]
+        raise ModelError(f"{file}: write anchors as comma-separated numbers: {cause}.") from error
     if len(sides) != needed or not all(0 < side < math.inf for side in sides):
         raise ModelError(
             f"{file}: {len(sides)} numbers, but the model needs {needed} positive ones: "

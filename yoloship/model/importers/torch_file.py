@@ -16,56 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yoloship.errors import ModelError
+from yoloship.model.importers.torch_names import PARAMETERS, STORAGE_TYPES, TENSOR, admit
 from yoloship.model.importers.unpickle import Global, Record, unpickle
-from yoloship.model.importers.yolov7_yaml import HEADS, TORCH_ACTIVATIONS
 from yoloship.model.ops import Count
 
 MAX_PICKLE_BYTES = 64 << 20
 MAX_STORAGE_BYTES = 2 << 30
+MAX_EXPANSION = 20  # PyTorch does not compress, and weights that were zipped again barely shrink
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-
-_STORAGE_TYPES = {
-    f"torch.{name}Storage": np.dtype(code)
-    for name, code in {
-        **{"Half": "<f2", "Float": "<f4", "Double": "<f8", "BFloat16": "<u2"},
-        **{"Long": "<i8", "Int": "<i4", "Byte": "u1", "Bool": "?"},
-    }.items()
-}
-_TENSOR = "torch._utils._rebuild_tensor_v2"
-_PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
-_NAMES_BY_MODULE = {
-    "collections": ["OrderedDict"],
-    "__builtin__": ["set", "getattr"],
-    "builtins": ["set", "getattr"],
-    "_codecs": ["encode"],
-    "numpy": ["ndarray", "dtype"],
-    "numpy.core.multiarray": ["_reconstruct", "scalar"],
-    "numpy._core.multiarray": ["_reconstruct", "scalar"],
-    "torch": ["Size"],
-    "models.yolo": ["Model", *HEADS],
-    "models.common": [
-        *("Concat", "Conv", "DownC", "ImplicitA", "ImplicitM", "MP"),
-        *("ReOrg", "RepConv", "SP", "SPPCSPC", "Shortcut"),
-    ],
-    "torch.nn.modules.activation": list(TORCH_ACTIVATIONS),
-    "torch.nn.modules.batchnorm": ["BatchNorm2d", "SyncBatchNorm"],
-    "torch.nn.modules.container": ["ModuleList", "Sequential"],
-    "torch.nn.modules.conv": ["Conv2d"],
-    "torch.nn.modules.linear": ["Identity"],
-    "torch.nn.modules.pooling": ["MaxPool2d"],
-    "torch.nn.modules.upsampling": ["Upsample"],
-}
-ALLOWED = {_TENSOR, *_PARAMETERS, *_STORAGE_TYPES} | {
-    f"{module}.{name}" for module, names in _NAMES_BY_MODULE.items() for name in names
-}
-# What a refused name tells of a file, by how it starts.
-_OTHER_MODELS = {
-    ("ultralytics.",): "an Ultralytics model (YOLOv8 or later)",
-    ("models.yolo.IKeypoint",): "a pose model",
-    ("models.yolo.Segment", "models.yolo.ISegment", "models.yolo.MT"): "a segmentation model",
-    ("models.yolo.DetectionModel", "models.common.C3", "models.common.Focus"): "a YOLOv5 model",
-    ("__torch__",): "a TorchScript file",
-}
 
 
 class Tensor(NamedTuple):
@@ -81,9 +39,9 @@ class TorchFile(NamedTuple):
 
     def tensor(self, value: object) -> Tensor | None:
         """The tensor that a value stands for, if it is one."""
-        if isinstance(value, Record) and value.name in _PARAMETERS and value.arguments:
+        if isinstance(value, Record) and value.name in PARAMETERS and value.arguments:
             value = value.arguments[0]
-        if not (isinstance(value, Record) and value.name == _TENSOR):
+        if not (isinstance(value, Record) and value.name == TENSOR):
             return None
         key, dtype, _ = _storage_id(value.arguments[0] if value.arguments else None)
         offset, shape, strides = msgspec.convert(
@@ -114,7 +72,7 @@ def open_torch_file(path: Path) -> Iterator[TorchFile]:
         if start == b"PK":
             try:
                 with zipfile.ZipFile(file) as archive:
-                    yield _read_zip(archive)
+                    yield _read_zip(archive, path.stat().st_size)
             # zipfile raises the last four for damaged flags, offsets and names.
             except (
                 *(zipfile.BadZipFile, zlib.error, EOFError),
@@ -128,30 +86,25 @@ def open_torch_file(path: Path) -> Iterator[TorchFile]:
             raise ModelError("not a PyTorch file. If it was downloaded, download it again")
 
 
-def _admit(name: str) -> None:
-    if name in ALLOWED:
-        return
-    for starts, what in _OTHER_MODELS.items():
-        if name.startswith(starts):
-            raise ModelError(f"it holds {name[:200]}, so it is {what}, which is not supported")
-    raise ModelError(
-        f"its pickle names {name[:200]!r}, which is not part of a supported YOLOv7 checkpoint. "
-        "Nothing in the file was run"
-    )
-
-
 def _storage_id(value: object) -> tuple[str, np.dtype[Any], int]:
     """A storage's key, type and number of values."""
     match value:
         case ("storage", Global(name), str(key), _, int(count), *view) if (
-            name in _STORAGE_TYPES and count >= 0 and not any(view)
+            name in STORAGE_TYPES and count >= 0 and not any(view)
         ):
-            return key, _STORAGE_TYPES[name], count
+            return key, STORAGE_TYPES[name], count
     raise ModelError("a tensor's storage is damaged")
 
 
-def _read_zip(archive: zipfile.ZipFile) -> TorchFile:
+def _read_zip(archive: zipfile.ZipFile, file_bytes: int) -> TorchFile:
     members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+    if "data.pkl" not in members:
+        raise ModelError("a zip archive, not a PyTorch file. Unpack it first")
+    unpacked = sum(member.file_size for member in members.values())
+    if unpacked > max(MAX_PICKLE_BYTES, MAX_EXPANSION * file_bytes):
+        raise ModelError(
+            f"it unpacks to {unpacked:,} bytes, over the limit of {MAX_EXPANSION} times its size"
+        )
 
     def read(name: str, limit: int) -> bytes:
         if name not in members:
@@ -159,11 +112,11 @@ def _read_zip(archive: zipfile.ZipFile) -> TorchFile:
         if members[name].file_size > limit:
             raise ModelError(f"its part {name[:80]!r} is over the limit of {limit:,} bytes")
         with archive.open(members[name]) as member:
-            return member.read(limit)
+            return member.read(members[name].file_size)  # never more than it declares
 
     if "byteorder" in members and read("byteorder", 16) != b"little":
         raise ModelError("it was saved on a big-endian machine, which is not supported")
-    content = unpickle(io.BytesIO(read("data.pkl", MAX_PICKLE_BYTES)), _admit)
+    content = unpickle(io.BytesIO(read("data.pkl", MAX_PICKLE_BYTES)), admit)
     # Cached, since many tensors may be views of one storage.
     return TorchFile(content, lru_cache(1)(lambda key: read(f"data/{key}", MAX_STORAGE_BYTES)))
 
@@ -176,9 +129,9 @@ def _read_legacy(data: mmap.mmap) -> TorchFile:
         key, dtype, count = _storage_id(value)
         types[key] = dtype.itemsize * count
 
-    if unpickle(stream, _admit) != _LEGACY_MAGIC:
+    if unpickle(stream, admit) != _LEGACY_MAGIC:
         raise ModelError("a pickle, but not a PyTorch file")
-    _version, _system, content, keys = (unpickle(stream, _admit, note) for _ in range(4))
+    _version, _system, content, keys = (unpickle(stream, admit, note) for _ in range(4))
     spans, position = {}, data.tell()
     for key in msgspec.convert(keys, list[str]):
         if key not in types:

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from yoloship.errors import ModelError
 
-MAX_OPCODES = 5_000_000  # a mid-run yolov7-e6e checkpoint has well under a million
+MAX_OPCODES = 2_000_000  # a mid-run yolov7-e6e checkpoint has well under a million
 
 _LITERALS = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "FLOAT", "BINFLOAT"),

@@ -18,7 +18,7 @@ from yoloship.model.graph import Model
 from yoloship.model.importers.stored_tensors import StoredTensors
 from yoloship.model.importers.torch_file import Tensor, TorchFile
 from yoloship.model.importers.unpickle import Record
-from yoloship.model.importers.yolov7_yaml import (
+from yoloship.model.importers.yolov7_rows import (
     HEADS,
     TORCH_ACTIVATIONS,
     Channels,

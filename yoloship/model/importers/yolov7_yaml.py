@@ -1,50 +1,32 @@
-"""A YOLOv7 model YAML as a graph. Its strings are matched against tables, never evaluated."""
+"""A YOLOv7 model YAML as a graph."""
 
 import math
 import re
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-import yaml
 from msgspec import Meta, Struct
 
 from yoloship.errors import ModelError
-from yoloship.files import read_text
 from yoloship.model import ops
-from yoloship.model.builder import MAX_CHANNELS
-from yoloship.model.graph import INPUT, Model
+from yoloship.model.graph import Model
 from yoloship.model.importers.side_files import MAX_TEXT_BYTES
-from yoloship.model.layers import SPP_KERNELS, Act, Anchors, Layers, Stored
+from yoloship.model.importers.yolov7_rows import (
+    HEADS,
+    Channels,
+    Multiple,
+    Small,
+    layer,
+    resolve_sources,
+)
+from yoloship.model.layers import Anchors, Layers, Stored
+from yoloship.runtime.foreign_yaml import read_yaml_tree
 from yoloship.runtime.manifest import BOX_FIELDS
 
-MAX_NESTING = 16
-HEADS = ("Detect", "IDetect", "IAuxDetect")
-# By class name in torch.nn. LeakyReLU's slope is its own default.
-TORCH_ACTIVATIONS: dict[str, ops.Activation | None] = {
-    "ELU": ops.Activation("elu"),
-    "Hardswish": ops.Activation("hardswish"),
-    "Hardtanh": ops.Activation("hardtanh"),
-    "Identity": None,
-    "LeakyReLU": ops.Activation("leaky_relu", 0.01),
-    "Mish": ops.Activation("mish"),
-    "ReLU": ops.Activation("relu"),
-    "ReLU6": ops.Activation("relu6"),
-    "SELU": ops.Activation("selu"),
-    "SiLU": ops.SILU,
-    "Sigmoid": ops.Activation("sigmoid"),
-    "Tanh": ops.Activation("tanh"),
-}
-_CALL = re.compile(
-    r"(?:torch\.)?nn\.(\w+)\((?:(?:negative_slope=)?(\d*\.?\d+(?:e-\d+)?),?)?"
-    r"(?:(?:inplace=)?(?:True|False))?\)"
-)
 _CONSTANTS = {"None": None, "True": True, "False": False}
+_NUMBER_LIST = re.compile(r"[(\[]( *[0-9]{1,9} *,)+( *[0-9]{1,9})? *[)\]]")
 
-Channels = Annotated[int, Meta(gt=0, le=MAX_CHANNELS)]
-Small = Annotated[int, Meta(gt=0, le=255)]
-Multiple = Annotated[float, Meta(gt=0, le=16)]
 Side = Annotated[float, Meta(gt=0, le=1e6)]
 
 
@@ -74,143 +56,6 @@ class _Row(Struct, array_like=True, forbid_unknown_fields=True):
     arguments: list[Any]
 
 
-class _Arguments(Struct, array_like=True, forbid_unknown_fields=True):
-    """A module's arguments, in their order and with their defaults."""
-
-    def append(self, net: Layers, *inputs: str) -> str:
-        raise NotImplementedError
-
-
-class _Conv(_Arguments):
-    channels: Channels
-    kernel: Small = 1
-    stride: Small = 1
-    padding: Annotated[int, Meta(ge=0, le=255)] | None = None
-    groups: Channels = 1
-    act: bool | str | None = True
-
-    def append(self, net: Layers, *inputs: str) -> str:
-        geometry = self.kernel, self.stride, self.padding, self.groups
-        return net.conv(inputs[0], self.channels, *geometry, _activation(self.act))
-
-
-class _RepConv(_Arguments):
-    channels: Channels
-    kernel: Literal[3] = 3
-    stride: Small = 1
-    padding: Literal[1] | None = None
-    groups: Channels = 1
-    act: bool | str | None = True
-    deploy: bool = False
-
-    def append(self, net: Layers, *inputs: str) -> str:
-        act = _activation(self.act)
-        return net.repconv(inputs[0], self.channels, self.stride, self.groups, act, self.deploy)
-
-
-class _DownC(_Arguments):
-    channels: Annotated[int, Meta(gt=1, le=MAX_CHANNELS)]
-    stride: Small = 2
-
-    def append(self, net: Layers, *inputs: str) -> str:
-        return net.downc(inputs[0], self.channels, self.stride)
-
-
-class _SppCspc(_Arguments):
-    channels: Channels
-    unused_shortcut: Any = None
-    unused_groups: Any = None
-    expansion: Multiple = 0.5
-    kernels: tuple[Small, ...] = SPP_KERNELS
-
-    def append(self, net: Layers, *inputs: str) -> str:
-        return net.sppcspc(inputs[0], self.channels, self.expansion, self.kernels)
-
-
-class _DownPool(_Arguments):
-    kernel: Small = 2
-
-    def append(self, net: Layers, *inputs: str) -> str:
-        return net.pool(inputs[0], self.kernel, self.kernel)
-
-
-class _SamePool(_Arguments):
-    kernel: Small = 3
-    stride: Small = 1
-
-    def append(self, net: Layers, *inputs: str) -> str:
-        return net.samepool(inputs[0], self.kernel, self.stride)
-
-
-class _ReOrg(_Arguments):
-    def append(self, net: Layers, *inputs: str) -> str:
-        return net.reorg(inputs[0])
-
-
-class _Upsample(_Arguments):
-    size: None
-    factor: Small
-    mode: Literal["nearest"] = "nearest"
-
-    def append(self, net: Layers, *inputs: str) -> str:
-        return net.upsample(inputs[0], self.factor)
-
-
-class _Concat(_Arguments):
-    axis: Literal[1] = 1
-
-    def append(self, net: Layers, *inputs: str) -> str:
-        return net.concat(*inputs)
-
-
-class _Shortcut(_Arguments):
-    unused: Any = None
-
-    def append(self, net: Layers, *inputs: str) -> str:
-        if len(inputs) < 2:
-            raise ModelError("it needs two inputs")
-        return net.shortcut(inputs[0], inputs[1])
-
-
-_MODULES: dict[str, type[_Arguments]] = {
-    "Conv": _Conv,
-    "RepConv": _RepConv,
-    "DownC": _DownC,
-    "SPPCSPC": _SppCspc,
-    "MP": _DownPool,
-    "SP": _SamePool,
-    "ReOrg": _ReOrg,
-    "nn.Upsample": _Upsample,
-    "Concat": _Concat,
-    "Shortcut": _Shortcut,
-}
-
-
-def layer(net: Layers, module: str, arguments: list[Any]) -> Callable[..., str]:
-    """The function that appends a module, given the nodes that it reads."""
-    if module not in _MODULES:
-        known = ", ".join([*_MODULES, *HEADS])
-        raise ModelError(f"this module is not supported. YOLOv7's are: {known}")
-    parsed = msgspec.convert(arguments, _MODULES[module])
-
-    def append(*inputs: str) -> str:
-        if len(inputs) > 1 and module not in ("Concat", "Shortcut"):
-            raise ModelError("it takes one input")
-        return parsed.append(net, *inputs)
-
-    return append
-
-
-def resolve_sources(results: list[str], sources: int | list[int]) -> list[str]:
-    """The nodes that a row's `from` means, given the earlier rows' results."""
-    if not results and sources in (-1, [-1]):
-        return [INPUT]
-    indices = [sources] if isinstance(sources, int) else sources
-    if not indices or not all(-len(results) <= index < len(results) for index in indices):
-        raise ModelError(f"from={sources} is not an earlier layer")
-    return [results[index] for index in indices]
-
-
 def read_yaml(
     path: Path, classes: int | None = None, width: float = 1.0, stored: Stored | None = None
 ) -> Model:
@@ -238,14 +83,22 @@ def read_yaml(
 
 
 def _append(net: Layers, row: _Row, inputs: list[str], document: _Document) -> str:
-    arguments = [_CONSTANTS.get(a, a) if isinstance(a, str) else a for a in row.arguments]
-    append = layer(net, row.module, arguments)
+    append = layer(net, row.module, [_literal(argument) for argument in row.arguments])
     count = round(row.count * document.depth_multiple) if row.count > 1 else 1
     if count <= 1 or row.module in ("DownC", "SPPCSPC"):
         return append(*inputs)
     if len(inputs) > 1:
         raise ModelError("a row with several inputs cannot be repeated")
     return net.series(inputs[0], [append] * count)
+
+
+def _literal(argument: object) -> object:
+    """The value of a string such as `None` or `(5, 9, 13)`, which the format means as Python."""
+    if not isinstance(argument, str):
+        return argument
+    if _NUMBER_LIST.fullmatch(argument):
+        return [int(number) for number in re.findall("[0-9]+", argument)]
+    return _CONSTANTS.get(argument, argument)
 
 
 def _head(
@@ -278,29 +131,9 @@ def _anchors(written: list[list[float]] | int, strides: list[int]) -> Anchors:
     return levels[::-1] if growth * (strides[-1] - strides[0]) < 0 else levels
 
 
-def _activation(written: bool | str | None) -> Act:
-    if not isinstance(written, str):
-        return bool(written)
-    call = _CALL.fullmatch("".join(written.split()))
-    if not call or call[1] not in TORCH_ACTIVATIONS or (call[2] and call[1] != "LeakyReLU"):
-        known = ", ".join(f"nn.{name}()" for name in TORCH_ACTIVATIONS)
-        raise ModelError(f"activation '{written[:80]}' is not supported. Known: {known}")
-    if call[2]:
-        return ops.Activation("leaky_relu", float(call[2]))
-    return TORCH_ACTIVATIONS[call[1]] or False
-
-
 def _load(path: Path) -> tuple[_Document, list[int]]:
     """The document, and the line of each row."""
-    text = read_text(path, ModelError, MAX_TEXT_BYTES)
-    loader_type = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    try:
-        _check_nesting(path, yaml.parse(text, loader_type))
-        loader = loader_type(text)
-        root: Any = loader.get_single_node()
-        content = loader.construct_document(root) if root else None
-    except (yaml.YAMLError, ValueError) as error:
-        raise ModelError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from error
+    content, root = read_yaml_tree(path, ModelError, MAX_TEXT_BYTES)
     if isinstance(content, dict) and "backbone" in content and "anchors" not in content:
         raise ModelError(f"{path}: it has no 'anchors'. Anchor-free YOLOv8 is not supported.")
     if isinstance(content, dict) and "activation" in content:
@@ -311,16 +144,3 @@ def _load(path: Path) -> tuple[_Document, list[int]]:
         raise ModelError(f"{path}: not a YOLOv7 model YAML: {error}.") from error
     parts = {key.value: value.value for key, value in root.value}
     return document, [row.start_mark.line + 1 for row in parts["backbone"] + parts["head"]]
-
-
-def _check_nesting(path: Path, events: Iterable[Any]) -> None:
-    """Refuse what would exhaust the stack or, through merge keys, the memory."""
-    depth = 0
-    for event in events:
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        place = f"{path}:{event.start_mark.line + 1}"
-        if depth > MAX_NESTING:
-            raise ModelError(f"{place}: nested deeper than the limit of {MAX_NESTING}.")
-        if isinstance(event, yaml.ScalarEvent) and event.value == "<<":
-            raise ModelError(f"{place}: merge keys (<<) are not supported.")
