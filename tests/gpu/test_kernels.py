@@ -29,7 +29,7 @@ def gpu_boxes(cuda, manifest, maps, settings):
         outputs = allocate([(raw.shape, raw.dtype) for raw in maps], mirrored=True)
         for pinned, raw in zip(outputs.host, maps, strict=True):
             pinned[...] = raw
-        capacity = Capacity(len(maps[0]), settings.multi_label, settings.max_detections)
+        capacity = Capacity.of(len(maps[0]), settings)
         stage = Postprocess(cuda, manifest, outputs.device, capacity, allocate)
         stage.configure(settings)
         outputs.upload()

@@ -178,7 +178,10 @@ def test_f26_plans_are_bounded_and_closing_frees_everything(rig, open_detector, 
     monkeypatch.setattr(gpu_pipeline, "MAX_PLANS", 2)
     detector = open_detector()
 
-    for cap in range(1, 5):
+    for cap in (1, 2, 300):
+        detector(picture(0), conf=1, max_detections=cap)
+    assert len(rig.cuda.graphs) == 1
+    for cap in (600, 1200, 2400):
         detector(picture(0), conf=1, max_detections=cap)
     assert len(rig.cuda.graphs) == 2
     detector.close()

@@ -30,10 +30,10 @@ def nms_kernel(
     thresholds: Any,
     caps: Any,  # the same words as int32
     status: Any,
-    kept_keys: Any,  # (images, max_detections), as are the next two
+    kept_keys: Any,  # (images, kept_rows), as are the next two
     kept_boxes: Any,
     kept_classes: Any,
-    max_detections: int,
+    kept_rows: int,
 ) -> None:
     gathered = cuda.shared.array(MAX_THREADS, np.int64)
     ranked = cuda.shared.array(MAX_THREADS, np.int64)
@@ -43,10 +43,10 @@ def nms_kernel(
     tally = cuda.shared.array(2, np.int32)
 
     image, thread, threads = cuda.blockIdx.x, cuda.threadIdx.x, cuda.blockDim.x
-    first_key, first_kept = image * capacity, image * max_detections
+    first_key, first_kept = image * capacity, image * kept_rows
     total = np.int64(status[image * at.STATUS_WORDS + at.CANDIDATES])
     budget, iou = min(total, np.int64(caps[at.MAX_CANDIDATES])), thresholds[at.IOU]
-    agnostic = caps[at.AGNOSTIC] != 0
+    max_detections, agnostic = np.int64(caps[at.MAX_DETECTIONS]), caps[at.AGNOSTIC] != 0
     examined, kept, ceiling = 0, 0, ABOVE_ALL_KEYS
 
     while examined < budget and kept < max_detections:

@@ -99,7 +99,7 @@ class GpuPipeline:
         self.manifest.batch.check(count)
         batch = max(count, self.manifest.batch.min)
         with self._cuda.current():
-            plan = self._plan(Capacity(batch, settings.multi_label, settings.max_detections))
+            plan = self._plan(Capacity.of(batch, settings))
             plan.postprocess.configure(settings)
             try:
                 yield plan

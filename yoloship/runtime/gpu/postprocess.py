@@ -8,7 +8,7 @@ import numpy as np
 
 from yoloship.errors import ModelError
 from yoloship.runtime.decode import non_finite_error, objectness_floor
-from yoloship.runtime.detections import Settings
+from yoloship.runtime.detections import MAX_DETECTIONS, Settings
 from yoloship.runtime.gpu import records as at
 from yoloship.runtime.gpu.decode_kernel import decode_kernel
 from yoloship.runtime.gpu.interface import Counters, Cuda, DeviceArray
@@ -25,7 +25,13 @@ class Capacity(NamedTuple):
 
     batch: int
     multi_label: bool
-    max_detections: int
+    kept_rows: int
+
+    @classmethod
+    def of(cls, batch: int, settings: Settings) -> "Capacity":
+        """Rounded up, so that callers with different caps share a plan."""
+        rows = 1 << (max(settings.max_detections, MAX_DETECTIONS) - 1).bit_length()
+        return cls(batch, settings.multi_label, rows)
 
 
 class Postprocess:
@@ -45,7 +51,7 @@ class Postprocess:
         integers, floats = _slabs(manifest, outputs)
         self._configured: Settings | None = None
         self._longest_slab = int(integers[:, at.CELLS].max())
-        kept = batch, capacity.max_detections
+        kept = batch, capacity.kept_rows
         status = (batch, at.STATUS_WORDS), np.int32
         specs = [
             ((at.CLASS_FLOORS + classes,), np.float32),
@@ -69,6 +75,7 @@ class Postprocess:
         words[at.IOU], words[at.CLASS_FLOORS :] = settings.iou, floors
         caps = words.view(np.int32)
         caps[at.MAX_CANDIDATES], caps[at.AGNOSTIC] = settings.max_candidates, settings.agnostic
+        caps[at.MAX_DETECTIONS] = settings.max_detections
         self._configured = settings
 
     def enqueue_decode(self) -> None:
@@ -104,7 +111,7 @@ class Postprocess:
             *(self._manifest.cells, len(self._manifest.names)),
             *(thresholds, thresholds.viewed_as(np.int32)),
             *self._results.device,
-            self._capacity.max_detections,
+            self._capacity.kept_rows,
         )
         self._results.download()
 

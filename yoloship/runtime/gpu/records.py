@@ -1,7 +1,7 @@
 """The layouts of the small tables that the host and the kernels share."""
 
-# One call's thresholds: two float32 words, two int32 words, then a float32 score for each class.
-FLOOR, IOU, MAX_CANDIDATES, AGNOSTIC, CLASS_FLOORS = range(5)
+# One call's thresholds: two float32 words, three int32 words, then a float32 score for each class.
+FLOOR, IOU, MAX_CANDIDATES, MAX_DETECTIONS, AGNOSTIC, CLASS_FLOORS = range(6)
 
 # One image's int32 status.
 CANDIDATES, NON_FINITE, KEPT, EXAMINED = range(STATUS_WORDS := 4)
