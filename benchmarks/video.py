@@ -14,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 
 import av
+import numpy as np
 import typer
 
 from yoloship import Detector, stream
@@ -43,7 +44,7 @@ def ways(
     def plain_loop() -> None:
         with av.open(video) as source:
             for frame in islice(source.decode(video=0), len(frames)):
-                detector(frame.to_ndarray(format="bgr24"))
+                detector(np.asarray(frame.to_ndarray(format="bgr24"), np.uint8))
 
     def streamed(use: Callable = lambda _: None) -> None:
         with closing(stream(detector, video)) as results:

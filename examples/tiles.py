@@ -15,9 +15,13 @@ from yoloship.runtime.images import Pixels, load_image
 
 def detect_in_tiles(detector: Detector, pixels: Pixels) -> sv.Detections:
     """Boxes in the whole image. Tiles are the model's size, so nothing is shrunk."""
+
+    def detect_tile(tile: Pixels) -> sv.Detections:
+        return detector(tile).to_supervision()
+
     canvas = detector.manifest.canvas
     slicer = sv.InferenceSlicer(
-        lambda tile: detector(tile).to_supervision(),
+        detect_tile,
         slice_wh=(canvas.width, canvas.height),
         overlap_wh=(canvas.width // 4, canvas.height // 4),  # more than an object's size
         # An object at a tile's edge is found in part, and that box lies inside the whole one.

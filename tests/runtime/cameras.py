@@ -82,10 +82,13 @@ def mjpeg_camera():
 
 
 def web_server(content, length=None):
+    """A `length` of 0 leaves it unstated, as a live stream does."""
+    length = len(content) if length is None else length
+
     def serve(_, client):
         _request(client)
-        head = b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n" % (length or len(content))
-        client.wfile.write(head + content)
+        stated = b"Content-Length: %d\r\n" % length if length else b""
+        client.wfile.write(b"HTTP/1.0 200 OK\r\n%s\r\n%s" % (stated, content))
 
     return Camera(serve, "http")
 

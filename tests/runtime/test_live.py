@@ -143,6 +143,17 @@ def test_a_file_on_a_web_server_loses_no_frame_and_ends(detector, tmp_path):
     assert "not all of it was read" in str(last.error)
 
 
+def test_fragmented_mp4_of_unknown_size_is_live_though_it_states_a_length(detector, tmp_path):
+    clip = write_clip(
+        tmp_path / "a.mp4", container_options={"movflags": "frag_keyframe+empty_moov"}
+    )
+    with web_server(clip.read_bytes(), 0) as server:
+        results = list(islice(stream(detector, server.url()), 13))
+
+    assert [each.error for each in results] == [None] * 13
+    assert server.connections > 1
+
+
 def test_a_server_cannot_name_local_files_or_other_hosts(detector, tmp_path):
     private = write_clip(tmp_path / "private.ts")
     with web_server(private.read_bytes()) as other:

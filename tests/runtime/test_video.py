@@ -54,6 +54,15 @@ def test_f30_a_file_gives_every_frame_once_and_in_order(tmp_path, name, how):
         given = frames[7].pixels
 
 
+def test_a_title_that_is_not_utf8_does_no_harm(tmp_path):
+    clip = write_clip(
+        tmp_path / "a.mkv", prepare=lambda v: v.container.metadata.update(title="cafe")
+    )
+    clip.write_bytes(clip.read_bytes().replace(b"cafe", b"caf\xe9"))
+
+    assert [frame.error for frame in read(clip)] == [None] * 12
+
+
 def test_a_variable_frame_rate_survives_reading_and_writing(tmp_path):
     clip = write_clip(tmp_path / "clip.mkv", UNEVEN)
 

@@ -181,6 +181,15 @@ def test_sources_with_one_name_get_outputs_of_their_own(run):
     assert len(saved()) == 2 * 6 + 2
 
 
+def test_a_video_and_pictures_taken_from_it_get_labels_of_their_own(run):
+    photos("in/clip/000000.jpg")
+    write_clip("in/clip.mp4", 1)
+
+    run("in", "--out", "out", "--save", "yolo")
+
+    assert saved() == {"classes.txt", "labels/clip/000000.txt", "labels/clip-2/000000.txt"}
+
+
 @pytest.mark.parametrize("name", ["a.jpg", "a.mp4"])
 def test_an_input_is_never_overwritten_even_if_detect_made_it(run, name):
     photos(name) if name == "a.jpg" else write_clip(name)

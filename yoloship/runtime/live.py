@@ -12,7 +12,7 @@ from av.container import InputContainer
 from yoloship.errors import ImageError
 from yoloship.runtime.addresses import Live
 from yoloship.runtime.frames import Frame
-from yoloship.runtime.video import CONTAINERS, LIMITS, Decoder
+from yoloship.runtime.video import CONTAINERS, Decoder, open_input
 
 TIMEOUT = 10.0  # seconds of silence after which a source counts as lost
 KEY_FRAME_WAIT = 30.0  # seconds of data without a picture; some cameras send few key frames
@@ -129,8 +129,8 @@ class _Feed:
         if driver == "avfoundation":  # its default of 29.97 is one that few cameras offer
             options = {"framerate": "30"}
         try:
-            with av.open(
-                self._source.address, format=driver, options=options | LIMITS, timeout=TIMEOUT
+            with open_input(
+                self._source.address, options, format=driver, timeout=TIMEOUT
             ) as container:
                 return self._follow(container)
         except av.ExitError:
@@ -147,7 +147,7 @@ class _Feed:
         # Each further thread delays every picture by one frame.
         large = decoder.codec.width * decoder.codec.height > ONE_THREAD_PIXELS
         decoder.codec.thread_type = "AUTO" if large else "SLICE"
-        self._recorded = bool(container.duration) and container.size > 0
+        self._recorded = bool(container.duration) and (container.size or 0) > 0
         stamped = not container.format.flags & av.format.Flags.no_timestamps.value
         shift: float | None = None  # from this connection's timestamps to our times
         slack = float("inf") if self._recorded else CLOCK_SLACK
@@ -161,7 +161,7 @@ class _Feed:
                 elif self._received == before:
                     log.info("%s: reconnected.", self.name)
                 at = time.monotonic() - self._started if self._received else 0.0
-                if stamped and frame.pts is not None:
+                if stamped and frame.time is not None:
                     if shift is None or abs(frame.time + shift - at) > slack:
                         shift = at - frame.time
                     at = frame.time + shift

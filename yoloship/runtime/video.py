@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Generator, Iterator
 from pathlib import Path
+from typing import Any
 
 import av
 import cv2
@@ -24,11 +25,18 @@ MISSING_SECONDS = 0.5  # muxers round the length that they state
 _STATE_THEIR_LENGTH = ("mov", "matroska", "avi", "flv")  # for the others, FFmpeg guesses it
 
 
+def open_input(address: str, options: dict[str, str], **arguments: Any) -> InputContainer:
+    # Older PyAV, which is all that Python 3.10 has, refuses a file whose title is not UTF-8.
+    if int(av.__version__.partition(".")[0]) < 19:
+        arguments["metadata_errors"] = "replace"
+    return av.open(address, "r", options=options | LIMITS, **arguments)
+
+
 def open_file(path: Path) -> InputContainer:
     """Open this one file and nothing that it names."""
-    options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "file", **LIMITS}
+    options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "file"}
     try:
-        return av.open(f"file:{path}", options=options)
+        return open_input(f"file:{path}", options)
     except OSError as error:
         raise ImageError(f"{path}: {error.strerror}.") from None
     except av.FFmpegError:
@@ -66,7 +74,7 @@ class Decoder:
         """Give it the packets of every stream, since a file's stated length covers them all."""
         if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
             self._end = max(self._end, float((stamp + (packet.duration or 0)) * packet.time_base))
-        if packet.stream.index != self.stream.index:
+        if packet.stream is not self.stream:
             return []
         try:
             frames = self.stream.decode(packet)
@@ -80,7 +88,7 @@ class Decoder:
         """What was wrong with a file, once all of it has been read."""
         stated = (self._container.duration or 0) / av.time_base
         reliable = self._container.format.name.startswith(_STATE_THEIR_LENGTH)
-        if reliable and self._end < stated - MISSING_SECONDS:
+        if reliable and self._end < stated - self.frame_seconds - MISSING_SECONDS:
             return f"cut short at {self._end:.1f} of {stated:.1f} s"
         return "damaged or cut short" if self._damaged else None
 
@@ -90,7 +98,7 @@ class Decoder:
         transpose, mirror, invert = self._orientation
         believable = 1 / 4 <= self._pixel_aspect <= 4
         width = max(1, round(frame.width * self._pixel_aspect)) if believable else frame.width
-        pixels = self._reformatter.reformat(frame, width, format="bgr24").to_ndarray()
+        pixels: np.ndarray = self._reformatter.reformat(frame, width, format="bgr24").to_ndarray()
         if transpose:
             pixels = cv2.transpose(pixels)
         if mirror or invert:
@@ -132,7 +140,7 @@ def _frames(container: InputContainer, name: str) -> Iterator[Frame]:
     count, time = 0, -step
     for packet in container.demux():
         for frame in decoder.decode(packet):
-            if frame.pts is None:
+            if frame.time is None:
                 time += step
             else:
                 if frame.time + shift <= time:  # joined recordings start their clock again

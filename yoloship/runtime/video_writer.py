@@ -80,7 +80,7 @@ class VideoWriter:
             raise YoloshipError(f"This build of FFmpeg has no {ENCODER}. Install PyAV's own wheel.")
         self._video: Any = output.add_stream(ENCODER, self._rate, options=dict(QUALITY))
         self._size = width, height
-        codec = self._video.codec_context
+        codec: Any = self._video.codec_context
         # Most players take only 4:2:0, which has no odd sizes.
         codec.width, codec.height = width + width % 2, height + height % 2
         codec.pix_fmt, codec.thread_type = "yuv420p", "AUTO"

@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -55,12 +55,18 @@ def name_sources(sources: Sequence[Source]) -> dict[str, Names]:
         if name not in natural:
             plain[name] = natural[name] = re.sub(r"\W+", "-", name).strip("-")
     reserved, taken, names = {stem.casefold() for stem in natural.values()}, set(), {}
+    # A video's labels get a folder, which must not be that of pictures taken from it.
+    parents = {stem.rpartition("/")[0] for stem in reserved}
     for source in sources:
-        stem, copy = natural[name := str(source)], 1
-        while stem.casefold() in taken or (copy > 1 and stem.casefold() in reserved):
-            stem = f"{natural[name]}-{(copy := copy + 1)}"
-        taken.add(stem.casefold())
-        names[name] = Names(source, plain[name], stem)
+        name = str(source)
+        for copy in count(1):
+            own = Names(source, plain[name], natural[name] + f"-{copy}" * (copy > 1))
+            key = own.stem.casefold()
+            others = key in taken or (copy > 1 and key in reserved)
+            if not others and (own.is_still or key not in parents):
+                break
+        taken.add(key)
+        names[name] = own
     return names
 
 
