@@ -185,7 +185,10 @@ def test_f10_an_engine_that_computes_something_else_is_refused_as_it_loads(machi
 
 
 @pytest.mark.parametrize("closed", [True, False], ids=["closed", "dropped"])
-def test_f26_everything_is_freed_and_each_object_before_the_one_that_made_it(machine, closed):
+def test_f26_everything_is_freed_and_each_object_before_the_one_that_made_it(
+    machine, closed, caplog
+):
+    caplog.set_level("INFO", "yoloship")  # a handler that keeps its records
     detector = Detector(machine.build())
     assert machine.trt.freed == []
 

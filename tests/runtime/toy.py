@@ -58,7 +58,8 @@ def write_checkpoint(folder, model=None, name="model.safetensors"):
 
 def write_onnx(folder, model=None, layout="heads", batch="1", name="model.onnx"):
     """Written as it is, with no parity check."""
-    fused = fuse(model or toy_model()).with_manifest(batch=BatchRange.parse(batch))
+    model = model or toy_model()
+    fused = fuse(model).with_manifest(batch=BatchRange.parse(batch), source_sha256=model.sha256())
     onnx.save(to_onnx(fused, layout), folder / name)
     return folder / name
 
@@ -71,6 +72,10 @@ def write_picture(path, pixels=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray((picture() if pixels is None else pixels)[..., ::-1]).save(path)
     return path
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def changed(struct, **fields):

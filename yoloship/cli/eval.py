@@ -37,4 +37,4 @@ def command(
     width = max(len(row[0]) for row in rows)
     print(f"{'':<{width}}{'AP':>8}{'AP50':>8}{'AP75':>8}")
     for name, *figures in rows:
-        print(f"{name:<{width}}" + "".join(f"{figure:>8.4f}" for figure in figures))
+        options.print_text(f"{name:<{width}}" + "".join(f"{figure:>8.4f}" for figure in figures))

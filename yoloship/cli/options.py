@@ -1,6 +1,7 @@
 """Arguments that several commands share, and their JSON output."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -30,6 +31,12 @@ def print_json(value: object) -> None:
     print(json.dumps(value, allow_nan=False), flush=True)
 
 
+def print_text(value: object) -> None:
+    """Escape what the terminal's encoding lacks, instead of failing once the work is done."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(str(value).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 def without(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
     """A command's arguments for the function behind it, which takes the same ones."""
     return {name: value for name, value in arguments.items() if name not in names}
@@ -39,4 +46,4 @@ def print_report(report: Any, as_json: bool) -> None:
     if as_json:
         print_json(report.to_dict())
     else:
-        print(report)
+        print_text(report)

@@ -53,7 +53,7 @@ class Detector:
         self.manifest, self.names = pipeline.manifest, pipeline.manifest.names
         self.backend, self.device = pipeline.backend, pipeline.device
         self.device_name = pipeline.device_name
-        log.info("%s: %s", model, self)
+        log.info("%s: %s", model, str(self))  # a stored log record must not keep the model alive
 
     def __str__(self) -> str:
         manifest = self.manifest
