@@ -238,3 +238,32 @@ def test_weights_are_read_in_darknets_order(tmp_path):
     order = ["bn.bias", "bn.weight", "bn.running_mean", "bn.running_var", "conv.weight"]
     found = np.concatenate([weights[f"model.0.{key}"].ravel() for key in order])
     np.testing.assert_array_equal(found, np.fromfile(path, "<f4", FIRST_LAYER_VALUES, offset=20))
+
+
+@pytest.mark.parametrize(
+    ("clean", "typed", "message"),
+    [
+        ("[maxpool]", "[MaxPool]", r":14: .*Write \[maxpool\]"),
+        ("leaky", "Leaky", ":12: .*runs this as relu. Write 'leaky'"),
+        ("leaky", "leaky # note", ":12: .*runs this as relu. Write 'leaky'"),
+    ],
+)
+def test_a_spelling_that_darknet_would_misread_gets_the_right_one(tmp_path, clean, typed, message):
+    with pytest.raises(ModelError, match=message):
+        load_model(write_darknet_files(tmp_path, CFG.replace(clean, typed)))
+
+
+def test_names_beside_the_weights_are_found_in_any_letter_case(tmp_path):
+    write_text(tmp_path / "NET.NAMES", "cat\ndog")
+    write_text(tmp_path / "other.names", "a\nb")
+
+    assert load_model(write_darknet_files(tmp_path)).manifest.names == ("cat", "dog")
+
+
+@pytest.mark.parametrize("text", ["1,2, 3,4, 5,6, 7,8\nfitted at 640", "[1,2, 3,4]\r\n[5,6, 7,8]"])
+def test_anchors_are_on_the_first_line_or_on_a_line_a_level(tmp_path, text):
+    options = ModelOptions(anchors=write_text(tmp_path / "anchors.txt", text))
+
+    levels = load_model(write_text(tmp_path / "net.cfg", CFG), options).manifest.levels
+
+    assert [level.anchors for level in levels] == [((1, 2), (3, 4)), ((5, 6), (7, 8))]

@@ -10,6 +10,7 @@ from yoloship.export import export
 from yoloship.runtime.foreign_onnx import adopt
 from yoloship.runtime.manifest import BatchRange
 from yoloship.runtime.options import NO_OPTIONS, ModelOptions
+from yoloship.workflows import inspect
 
 DECODE = """
     logits = Conv <strides = [8, 8]> (images, kernel)
@@ -103,3 +104,20 @@ def test_other_graphs_are_refused_by_name(tmp_path, changes, message):
 def test_options_that_disagree_with_the_file_are_refused(tmp_path, options, message):
     with pytest.raises(ModelError, match=message):
         adopt(write_onnx(tmp_path), ModelOptions(**options))
+
+
+@pytest.mark.parametrize(
+    ("whole", "damaged"),
+    [
+        (b"flat", b"fl\xfft"),
+        (b"\x08\x01\x12\x10", b"\x08\x40\x12\x10"),
+        (b"\n\x00\x10\r", b"\n\x02no"),
+    ],
+    ids=["name", "type", "operator set"],
+)
+def test_a_damaged_file_that_still_parses_is_refused(tmp_path, whole, damaged):
+    path = write_onnx(tmp_path)
+    path.write_bytes(path.read_bytes().replace(whole, damaged))
+
+    with pytest.raises(ModelError, match=r"theirs\.onnx: damaged"):
+        inspect(path)

@@ -5,13 +5,20 @@ import random
 import re
 import zipfile
 
+import onnx
 import pytest
+from safetensors import safe_open
+from safetensors.numpy import save
 
 from tests.model import samples
+from tests.model.test_foreign_onnx import write_onnx
+from tests.model.test_stored_formats import STORED
 from yoloship.errors import ModelError
 from yoloship.model.load import load_model
+from yoloship.workflows.inspect_model import inspect_model
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 300))
+SEED = int(os.environ.get("FUZZ_SEED", 0))
 WORDS = ["", "0", "1", "2", "3", "-1", "-9", "77", "1e99", ".nan", "9" * 5000, "0.5", "x", "é"]
 WORDS += ["[", "]", "[]", "{}", ",", "\n", "=", ":", "None", "true", "*a", "\0", "2001-13-45"]
 
@@ -32,11 +39,11 @@ def with_other_bytes(content, chance):
 
 
 def fuzz(path, write, rounds=ROUNDS):
-    chance, messages = random.Random(0), []
+    chance, messages = random.Random(SEED), []
     for _ in range(rounds):
         write(chance)
         try:
-            load_model(path)
+            str(inspect_model(path, layers=True))
         except ModelError as error:
             messages.append(str(error))
     assert len(messages) > rounds / 10
@@ -86,3 +93,25 @@ def test_changed_pickled_modules_never_crash_the_reader(shared, tmp_path):
                 archive.writestr(name, changed)
 
     fuzz(path, write, ROUNDS // 3)
+
+
+def test_a_checkpoint_with_changed_metadata_never_crashes_the_reader(tmp_path):
+    with safe_open(STORED / "model.safetensors", "numpy") as file:
+        metadata, tensors = file.metadata(), {k: file.get_tensor(k) for k in list(file.keys())}
+    path = tmp_path / "fuzzed.safetensors"
+
+    def write(chance):
+        key = chance.choice(["yoloship.graph", "yoloship.manifest"])
+        changed = with_other_words(metadata[key], chance).decode()
+        path.write_bytes(save(tensors, metadata | {key: changed}))
+
+    fuzz(path, write)
+
+
+def test_a_changed_foreign_onnx_file_never_crashes_its_report(tmp_path):
+    proto = onnx.load(path := write_onnx(tmp_path))
+    for tensor in proto.graph.initializer:  # so that most changes hit the structure
+        tensor.raw_data = tensor.raw_data[:24]
+    content = proto.SerializeToString()
+
+    fuzz(path, lambda chance: path.write_bytes(with_other_bytes(content, chance)))

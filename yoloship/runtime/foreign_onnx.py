@@ -30,7 +30,7 @@ def adopt(path: Path, options: ModelOptions) -> tuple[onnx.ModelProto, Manifest]
         if getattr(options, option) is not None:
             raise ModelError(f"{path}: it decodes its own boxes, so --{option} does not apply.")
     proto = read_onnx(path)
-    _check_names(proto.graph, path)
+    _check_undamaged(proto.graph, path)
     images = _keep_image_input(proto, path)
     output = _keep_decoded_output(proto.graph, path)
     heads, raw = _head_convolutions(proto.graph, output.name)
@@ -73,12 +73,16 @@ def _dimensions(value: ValueInfoProto) -> list[int]:
     return [max(axis.dim_value, 0) for axis in value.type.tensor_type.shape.dim]
 
 
-def _check_names(graph: onnx.GraphProto, path: Path) -> None:
-    """protobuf hands over a damaged name as bytes."""
-    names = [value.name for values in (graph.input, graph.output) for value in values]
+def _check_undamaged(graph: onnx.GraphProto, path: Path) -> None:
+    """protobuf accepts any number as a type, and hands over a name that is not text as bytes."""
+    values = [*graph.input, *graph.output]
+    names = [value.name for value in values]
+    names += [axis.dim_param for value in values for axis in value.type.tensor_type.shape.dim]
     names += [name for n in graph.node for name in (n.name, n.op_type, *n.input, *n.output)]
-    if not all(isinstance(name, str) for name in names):
-        raise ModelError(f"{path}: damaged: a name in its graph is not text.")
+    types = {value.type.tensor_type.elem_type for value in values}
+    types |= {tensor.data_type for tensor in graph.initializer}
+    if not all(isinstance(name, str) for name in names) or types - {*TensorProto.DataType.values()}:
+        raise ModelError(f"{path}: damaged: its graph has an unreadable name or type.")
 
 
 def _keep_image_input(proto: onnx.ModelProto, path: Path) -> ValueInfoProto:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
+from yoloship.errors import ModelError
 from yoloship.extras import require
 from yoloship.files import PathLike
 from yoloship.model.fuse import fuse
@@ -177,7 +178,10 @@ def _darknet_notes(cfg: str) -> list[str]:
 def _onnx_report(source: str, proto: "onnx.ModelProto", manifest: Manifest) -> ModelReport:
     import onnx
 
-    graph = onnx.shape_inference.infer_shapes(proto, data_prop=True).graph
+    try:
+        graph = onnx.shape_inference.infer_shapes(proto, data_prop=True).graph
+    except (onnx.shape_inference.InferenceError, ValueError) as error:
+        raise ModelError(f"{source}: damaged: {str(error)[:200]}") from error
     shapes = {
         value.name: tuple(axis.dim_value for axis in value.type.tensor_type.shape.dim[1:])
         for value in (*graph.value_info, *graph.output)
