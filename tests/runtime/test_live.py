@@ -110,7 +110,7 @@ def test_cameras_run_together_and_one_that_is_absent_does_not_stop_the_rest(dete
 
     assert sources == {url.removesuffix("/live") for url in urls}
     assert errors == [f"rtsp://127.0.0.1:{port}: gave no picture: Connection refused."]
-    wait_until(lambda: not any(each.name.startswith("yoloship") for each in threading.enumerate()))
+    wait_until(lambda: not any(each.name.startswith("yoloship ") for each in threading.enumerate()))
 
 
 def test_a_camera_that_is_not_there_is_a_clear_error(detector):

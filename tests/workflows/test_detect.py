@@ -213,11 +213,11 @@ def test_a_second_run_replaces_its_own_files_and_no_others(run):
 
     for name in "labels/clip/000001.txt", "labels/a.txt":
         (label := Path("in/out", name)).write_text("0 0.5 0.5 0.1 0.1\n")
-        assert f"{name} is not as detect wrote it" in run(*again)[2]
+        assert f"{name} would be overwritten" in run(*again)[2]
         assert label.read_text() == "0 0.5 0.5 0.1 0.1\n"
 
     photos("b.jpg", "in/out/b.jpg")
-    assert "b.jpg is not as detect wrote it" in run("b.jpg", "--out", "in/out")[2]
+    assert "b.jpg would be overwritten" in run("b.jpg", "--out", "in/out")[2]
 
 
 def test_a_camera_that_never_opens_is_an_error_that_keeps_earlier_results(run):
@@ -229,6 +229,14 @@ def test_a_camera_that_never_opens_is_an_error_that_keeps_earlier_results(run):
     assert (code, out) == (1, "")
     assert err.endswith(f"error: rtsp://127.0.0.1:{port}: gave no picture: Connection refused.\n")
     assert len(rows(Path("out/detections.jsonl").read_text())) == 1
+
+
+def test_a_live_recording_is_never_replaced(run):
+    with rtsp_camera() as camera:
+        first, second = (run(camera.url(), "--out", "out", "--max-frames", n) for n in (3, 5))
+
+    assert (first[0], second[0], "recorded live" in second[2]) == (0, 1, True)
+    assert len(rows(Path("out/detections.jsonl").read_text())) == 3
 
 
 def test_a_url_given_as_the_model_is_not_quoted(cli):
@@ -262,11 +270,19 @@ def test_stopping_a_live_run_finishes_its_files_and_they_hold_no_password(tmp_pa
         options = ["--json", "--out", tmp_path, "--save", EVERYTHING, "--conf", "1"]
         command = ["-m", "yoloship", "detect", small_onnx(), camera.url(camera.login), *options]
         with subprocess.Popen(
-            [sys.executable, *command], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+            [sys.executable, *command],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            # A shell's background jobs inherit a Ctrl-C that is ignored.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         ) as process:
-            printed = [process.stdout.readline() for _ in range(20)]
-            process.send_signal(stop)
-            _, err = process.communicate(timeout=60)
+            try:
+                printed = [process.stdout.readline() for _ in range(20)]
+                process.send_signal(stop)
+                _, err = process.communicate(timeout=60)
+            finally:
+                process.kill()
 
     assert (process.returncode, "Traceback" in err) == (130, False)
     lines = rows((tmp_path / "detections.jsonl").read_text())

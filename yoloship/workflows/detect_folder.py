@@ -17,6 +17,7 @@ from yoloship.runtime.sources import File, Source
 
 LEDGER_NAME = ".yoloship-outputs"
 LEDGER_HEADER = '{"format_version": 1}'
+_NOT_OURS = "was edited, recorded live or not written by detect"
 
 
 class Names(NamedTuple):
@@ -73,8 +74,8 @@ def name_sources(sources: Sequence[Source]) -> dict[str, Names]:
 class OutputFolder:
     """Lists each file that it writes, with its size and time, in a hidden ledger.
 
-    So a second run replaces the first one's files, but never a photo, or a label that someone
-    has since corrected.
+    So a second run replaces the first one's files, but never a photo, a label that someone has
+    since corrected, or a live recording, which cannot be made again and so is not listed.
     """
 
     def __init__(self, path: Path) -> None:
@@ -83,6 +84,7 @@ class OutputFolder:
         self.path, self._resolved = path, path.resolve()
         self._ledger = path / LEDGER_NAME
         self._earlier = self._read_ledger()
+        self._repeatable = False
         self._lock = threading.Lock()
 
     def without_own_files(self, sources: Sequence[Source]) -> list[Source]:
@@ -105,10 +107,11 @@ class OutputFolder:
             if (identity := _identity(target := self.path / name)) is None:
                 continue
             if identity in inputs or self._earlier.get(name) != _stamp(target):
-                what = "is an input" if identity in inputs else "is not as detect wrote it"
+                why = "is an input" if identity in inputs else _NOT_OURS
                 raise YoloshipError(
-                    f"{target} {what}, and would be overwritten. Give --out another folder."
+                    f"{target} would be overwritten, and {why}. Give --out another folder."
                 )
+        self._repeatable = all(isinstance(source, File) for source in sources)
         entries = [json.dumps([name, *stamp]) for name, stamp in self._earlier.items()]
         write_atomically(self._ledger, "\n".join([LEDGER_HEADER, *entries, ""]).encode())
         self._earlier.clear()
@@ -120,6 +123,8 @@ class OutputFolder:
         self.record(name)
 
     def record(self, name: str) -> None:
+        if not self._repeatable:
+            return
         with self._lock, self._ledger.open("a", encoding="ascii") as ledger:
             print(json.dumps([name, *_stamp(self.path / name)]), file=ledger)
 
