@@ -74,7 +74,7 @@ def build_plan(onnx_bytes: bytes, manifest: Manifest) -> bytes:
         tensor = network.get_input(0)
         profile.set_shape(tensor.name, *shapes)
         config.add_optimization_profile(profile)
-    with _timing_cache(library, config):
+    with timing_cache(library, config):
         plan = builder.build_serialized_network(network, config)
         if plan is None:
             raise ModelError(f"{library} cannot build the engine: {library.take_errors()}")
@@ -94,7 +94,7 @@ def plan_built_earlier(path: Path, onnx_sha256: str, manifest: Manifest) -> byte
 
 
 @contextmanager
-def _timing_cache(library: TensorRT, config: Any) -> Iterator[None]:
+def timing_cache(library: TensorRT, config: Any) -> Iterator[None]:
     """Keep the kernel timings of one build for the next. They do not depend on the weights."""
     if library.flavour == "tensorrt_rtx":  # it times nothing
         yield

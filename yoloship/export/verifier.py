@@ -151,7 +151,10 @@ class Verifier:
 
     def _rounding_noise(self, manifest: Manifest, inputs: Floats) -> Errors:
         proof = self._quantised[manifest.precision, manifest.quantisation]
-        simulated, unrounded = (self._run_each(form, inputs) for form in proof.both_forms())
+        known = {self._source.reference: self._reference} if inputs is self._inputs else {}
+        simulated, unrounded = (
+            known.get(form) or self._run_each(form, inputs) for form in proof.both_forms()
+        )
         return measure(simulated.in_layout_of(manifest), unrounded, "rms")
 
     @cached_property

@@ -112,6 +112,7 @@ class GateResult(Struct, frozen=True):
     """What quantisation cost, on images that calibration did not use."""
 
     target: Target
+    float_layers: tuple[str, ...]
     metric: Literal["ap", "agreement"]  # against labels, or against the float model's boxes
     images: int
     reference: float  # the float model's figure
@@ -130,7 +131,8 @@ class GateResult(Struct, frozen=True):
         name = "AP" if self.metric == "ap" else "agreement with FP32"
         return (
             f"{name} {self.reference:.4f} to {self.found:.4f} on {self.images} held-out images "
-            f"(loss {self.loss:.4f}, limit {self.limit:g})"
+            f"(loss {self.loss:.4f}, limit {self.limit:g}); "
+            f"sensitive layers in float: {len(self.float_layers)}"
         )
 
 

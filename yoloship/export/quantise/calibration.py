@@ -15,7 +15,7 @@ from tqdm import tqdm
 from yoloship import __version__
 from yoloship.errors import DataError, ModelError
 from yoloship.export.cache import cache_key, read_cached, write_cached
-from yoloship.export.onnx_builder import OnnxBuilder, replace_nodes
+from yoloship.export.onnx_builder import OnnxBuilder
 from yoloship.export.quantise.histogram import Histogram, Range
 from yoloship.export.quantise.topology import Topology
 from yoloship.files import sha256_of
@@ -63,7 +63,7 @@ def calibrate(network: Topology, manifest: Manifest, images: Sequence[Path]) -> 
         return cached
     log.info("Calibrating on %d images", len(images))
     values = [value for value in network.producer if value in network.shapes]
-    session = open_session(_with_statistics(network, values), "The model to calibrate")
+    session = open_session(_with_statistics(network, values), "The model", in_order=True)
     histograms = {value: Histogram() for value in values}
     for path in tqdm(images, "calibrate", leave=False, disable=None):
         batch = letterbox_batch([load_image(path)], manifest)[0].repeat(manifest.batch.min, axis=0)
@@ -99,10 +99,10 @@ def _inputs(network: Topology, manifest: Manifest, images: Sequence[Path]) -> It
 def _with_statistics(network: Topology, values: list[str]) -> onnx.ModelProto:
     """The network with three outputs for each value: a sample of it, its least and its greatest."""
     proto = copy.deepcopy(network.proto)
-    replace_nodes(proto.graph, network.body)
-    del proto.graph.output[:]
+    del proto.graph.node[:], proto.graph.output[:]
     out = OnnxBuilder(proto.graph)
-    for value in values:
+
+    def observe(value: str) -> None:
         size = max(1, math.prod(network.shapes[value]))
         step = -(-size // SAMPLE_SIZE)
         while math.gcd(step, size) > 1:  # or it would meet the same columns in every row
@@ -115,4 +115,9 @@ def _with_statistics(network: Topology, values: list[str]) -> onnx.ModelProto:
             out.node("ReduceMax", f"{value}/greatest", flat, keepdims=0),
         )
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
+
+    for node in network.body:  # each value is observed at once, so that its memory is freed
+        proto.graph.node.append(node)
+        for value in filter(values.__contains__, node.output):
+            observe(value)
     return proto

@@ -1,6 +1,7 @@
 """The quantised forms of one float network: any precision, target and set of float layers."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 
 import msgspec
 import onnx
@@ -35,20 +36,9 @@ class Candidate:
         layers = {layer for layer in possible if layer not in float_layers}
         if not layers:
             raise ModelError(f"{manifest.architecture} has no convolution that suits {precision}.")
-        record = Quantisation(target, tuple(float_layers), network.share(layers))
-        self.record = record
+        self.record = record = Quantisation(target, tuple(float_layers), network.share(layers))
         self.manifest = msgspec.structs.replace(manifest, precision=precision, quantisation=record)
         self.proto = quantised(network, calibration, precision, target, layers)
-
-    @classmethod
-    def for_tensorrt(
-        cls, proto: onnx.ModelProto, manifest: Manifest, origin: object
-    ) -> "Candidate":
-        """Place a file that was quantised for the CPU anew, from the calibration in it."""
-        assert manifest.quantisation is not None
-        calibration, kept = Calibration.stored_in(proto, origin), manifest.quantisation.float_layers
-        network = Topology(dequantised(proto))
-        return cls(network, manifest, calibration, manifest.precision, "tensorrt", kept)
 
     def runnable(self, *, literal: bool = False) -> CpuNetwork:
         """As the written file will run."""
@@ -57,6 +47,14 @@ class Candidate:
         if self.manifest.holds_fp16:
             convert_to_half(proto)
         return CpuNetwork(proto, self.manifest, "The quantised model", literal=literal)
+
+
+def placed_for_tensorrt(
+    proto: onnx.ModelProto, manifest: Manifest, origin: object
+) -> Callable[[Collection[str]], Candidate]:
+    """From a file that was quantised for the CPU: a candidate for any set of float layers."""
+    network, calibration = Topology(dequantised(proto)), Calibration.stored_in(proto, origin)
+    return partial(Candidate, network, manifest, calibration, manifest.precision, "tensorrt")
 
 
 def float_network(proto: onnx.ModelProto, manifest: Manifest) -> Topology:

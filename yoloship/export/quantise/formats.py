@@ -44,7 +44,12 @@ def quantise_weights(
     largest = LARGEST_CODE[precision]
     grid = _symmetric(np.maximum(reach / largest, min_scale), precision, target)
     codes = np.clip(weights / per_channel(grid.scale, weights), -largest, largest)
-    return (np.rint(codes) if precision == "int8" else codes).astype(grid.zero_point.dtype), grid
+    if precision == "int8":
+        kernels = codes.reshape(*codes.shape[:2], -1).astype(np.float64)
+        sums = kernels.sum(axis=2)
+        totals = _rounded_to_sum(sums, np.rint(sums.sum(axis=1)))
+        codes = _rounded_to_sum(kernels, totals).reshape(codes.shape)
+    return codes.astype(grid.zero_point.dtype), grid
 
 
 def quantise_bias(bias: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, Grid]:
@@ -54,6 +59,16 @@ def quantise_bias(bias: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, Grid
 
 def per_channel(scale: np.ndarray, values: np.ndarray) -> np.ndarray:
     return scale.reshape(-1, *[1] * (values.ndim - 1))
+
+
+def _rounded_to_sum(values: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """Round each value up or down, largest remainders up, so that each row adds up to its total.
+
+    Neighbouring inputs are alike, so errors that cancel in the weights cancel in the result.
+    """
+    floors = np.floor(values)
+    rank = (floors - values).argsort(axis=-1, kind="stable").argsort(axis=-1)
+    return floors + (rank < (totals - floors.sum(axis=-1))[..., None])
 
 
 def _symmetric(scale: np.ndarray | float, precision: Precision, target: Target) -> Grid:

@@ -19,6 +19,7 @@ from yoloship.runtime.pipeline import HostNetwork, HostPipeline
 MIN_AP = 0.05  # under this, the labels cannot tell a broken model from the float one
 # Of the detection threshold: a box that scores less is neither required nor counted against.
 DOUBTFUL_SHARE = 0.2
+MAX_REQUIRED = 50  # boxes in an image: well within the 100 that AP looks at
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +33,11 @@ class Gate:
             self._use_boxes(found)
 
     def measure(self, network: HostNetwork) -> GateResult:
-        assert network.manifest.target is not None
+        record = network.manifest.quantisation
+        assert record is not None
         return GateResult(
-            target=network.manifest.target,
+            target=record.target,
+            float_layers=record.float_layers,
             metric="agreement" if self._by_agreement else "ap",
             images=len(self._samples.gate),
             reference=self._reference,
@@ -57,7 +60,8 @@ class Gate:
         return self._reference >= MIN_AP
 
     def _use_boxes(self, found: list[Detections]) -> None:
-        best = max(boxes.score.max(initial=0) for boxes in found)
+        solid = [boxes[(boxes.xyxy[:, 2:] > boxes.xyxy[:, :2]).all(axis=1)] for boxes in found]
+        best = max(boxes.score.max(initial=0) for boxes in solid)
         if not best:
             raise DataError(
                 f"The float model finds nothing in the {len(found)} held-out images, so nothing "
@@ -65,11 +69,11 @@ class Gate:
             )
         sure = min(Settings.conf, best / 2)
         samples = []
-        for path, boxes in zip(self._samples.gate, found, strict=True):
+        for path, boxes in zip(self._samples.gate, solid, strict=True):
             kept = boxes[boxes.score > DOUBTFUL_SHARE * sure]
             labels = kept.xyxy.astype(np.float64), kept.class_id, np.zeros(len(kept), bool)
-            samples.append(Sample(path, boxes.width, boxes.height, *labels, kept.score <= sure))
-        # Classes are pooled: an average over them would hang on those with a box or two.
+            doubtful = (kept.score <= sure) | (np.arange(len(kept)) >= MAX_REQUIRED)
+            samples.append(Sample(path, boxes.width, boxes.height, *labels, doubtful))
         self._truth = Split("float", found[0].names, samples)
         self._class_id = np.arange(len(found[0].names), dtype=np.int32)
         self._by_agreement = True
@@ -83,8 +87,10 @@ class Gate:
         metrics = evaluator.result()
         if not self._by_agreement:
             return metrics.ap
+        # Stricter overlaps count shifts that labels would not, and a plain mean over classes would
+        # hang on those with a box or two.
         present = [each for each in metrics.per_class if each.objects]
-        scores = [each.ap75 or 0 for each in present]
+        scores = [each.ap50 or 0 for each in present]
         return float(np.average(scores, weights=[each.objects for each in present]))
 
     def _detect(self, network: HostNetwork) -> Iterator[Detections]:

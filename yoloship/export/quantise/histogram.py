@@ -1,7 +1,5 @@
 """Count a value's magnitudes in constant memory, and choose the range with the least error."""
 
-import math
-
 import numpy as np
 from msgspec import Struct
 
@@ -49,14 +47,21 @@ class Histogram:
         slopes = (curve(x + width / 2) - curve(x - width / 2)) / width
         rounding = (counts * slopes**2).sum() / 12  # times the step squared
 
-        def clipping(low: np.ndarray | float, high: np.ndarray | float) -> np.ndarray:
-            clipped = np.clip(x, np.reshape(low, (-1, 1)), np.reshape(high, (-1, 1)))
-            return CLIPPING_WEIGHT * ((curve(clipped) - curve(x)) ** 2 * counts).sum(axis=1)
+        # Sums of 1, y and y squared up to each bin give the error of clipping at any point.
+        moments = np.pad(
+            np.cumsum(counts * curve(x) ** np.arange(3)[:, None], axis=1), ((0, 0), (1, 0))
+        )
+
+        def clipping(ends: np.ndarray, *, above: bool) -> np.ndarray:
+            below = moments[:, np.searchsorted(x, ends)]
+            count, total, squares = moments[:, -1:] - below if above else below
+            return CLIPPING_WEIGHT * (squares - 2 * curve(ends) * total + curve(ends) ** 2 * count)
 
         peak = max(-self._low, self._high)
         lows, highs, bounds = (end * _FRACTIONS for end in (self._low, self._high, peak))
-        unsigned = clipping(lows, math.inf)[:, None] + clipping(-math.inf, highs)
+        unsigned = clipping(lows, above=False)[:, None] + clipping(highs, above=True)
         unsigned += rounding * ((highs - lows[:, None]) / STEPS) ** 2
-        signed = clipping(-bounds, bounds) + rounding * (2 * bounds / STEPS) ** 2
+        signed = clipping(-bounds, above=False) + clipping(bounds, above=True)
+        signed += rounding * (2 * bounds / STEPS) ** 2
         low, high = np.unravel_index(unsigned.argmin(), unsigned.shape)
         return Range(float(lows[low]), float(highs[high]), float(bounds[signed.argmin()]), peak)

@@ -14,8 +14,9 @@ from yoloship.runtime.backends.onnx_runtime import CpuNetwork
 from yoloship.runtime.manifest import Manifest
 from yoloship.runtime.pipeline import HostNetwork
 
-# Of a channel's largest weight. INT8 allows for two roundings, as a file placed anew has had.
-WEIGHT_ROUNDING = {"int8": 1 / 80, "fp8": 1 / 27}
+# Of a channel's largest weight. FP8 has three bits after the point; INT8 may be a whole
+# step out, and a file that was placed anew has been rounded twice.
+WEIGHT_ROUNDING = {"int8": 1 / 40, "fp8": 1 / 16}
 BIAS_ROUNDING = 0.01  # of a layer's largest bias, plus one
 
 

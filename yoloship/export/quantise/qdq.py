@@ -14,11 +14,13 @@ from yoloship.export.quantise import formats, placement
 from yoloship.export.quantise.calibration import Calibration
 from yoloship.export.quantise.formats import Grid
 from yoloship.export.quantise.histogram import Range
-from yoloship.export.quantise.topology import Topology
+from yoloship.export.quantise.topology import Topology, attribute
 from yoloship.runtime.manifest import Precision, Target
 from yoloship.runtime.onnx_file import restore_float
 
-_BARRIER = "/barrier"
+_QDQ = ("QuantizeLinear", "DequantizeLinear")
+_BARRIER, _WIDENED = "/barrier", "/widened"
+_FOURTH_CHANNEL = ((0, 0), (0, 1), (0, 0), (0, 0))
 
 
 def quantised(
@@ -47,12 +49,17 @@ def quantised(
 
     proto = copy.deepcopy(network.proto)
     out = _Writer(proto.graph)
+    stem = _stem_to_widen(network, layers) if target == "cpu" else None
     if network.input in grids:
-        out.pair(network.input, grids[network.input])
+        out.pair(network.input, grids[network.input], widen=stem is not None)
     for node in proto.graph.node:
         name = node.output[0]
         if name in layers:
-            _quantise_parameters(out, node, network, grids[node.input[0]], precision, target)
+            weights = network.array(node.input[1])
+            weights = np.pad(weights, _FOURTH_CHANNEL) if name == stem else weights
+            # TensorRT adds the bias in float.
+            bias = network.array(node.input[2]) if target == "cpu" and any(node.input[2:]) else None
+            out.parameters(node, weights, bias, grids[node.input[0]], precision, target)
         node.input[:] = [f"{x}/dq" if (name, x) in reads else x for x in node.input]
         out.nodes.append(node)
         for value in filter(grids.__contains__, node.output):
@@ -69,15 +76,18 @@ def dequantised(proto: onnx.ModelProto) -> onnx.ModelProto:
     graph = proto.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
     original: dict[str, str] = {}
+    widened = any(node.name.endswith(_WIDENED) for node in graph.node)
+    stem_weights = next(node.input[1] for node in graph.node if node.op_type == "Conv")
     nodes = []
     for node in graph.node:
         node.input[:] = [original.get(name, name) for name in node.input]
         if node.op_type == "DequantizeLinear" and node.input[0] in constants:
             codes, scale = (numpy_helper.to_array(constants[name]) for name in node.input[:2])
             values = codes.astype(np.float32) * formats.per_channel(scale, codes)
+            values = values[:, :-1] if widened and node.output[0] == stem_weights else values
             original[node.output[0]] = rounded = f"{node.output[0]}/rounded"
             graph.initializer.append(numpy_helper.from_array(values, rounded))
-        elif node.op_type in ("QuantizeLinear", "DequantizeLinear") or node.name.endswith(_BARRIER):
+        elif node.op_type in _QDQ or node.name.endswith((_BARRIER, _WIDENED)):
             original[node.output[0]] = node.input[0]
         else:
             nodes.append(node)
@@ -85,24 +95,11 @@ def dequantised(proto: onnx.ModelProto) -> onnx.ModelProto:
     return proto
 
 
-def _quantise_parameters(
-    out: "_Writer",
-    node: NodeProto,
-    network: Topology,
-    source: Grid,
-    precision: Precision,
-    target: Target,
-) -> None:
-    name, weights = node.output[0], network.array(node.input[1])
-    # TensorRT adds the bias in float.
-    bias = network.array(node.input[2]) if target == "cpu" and any(node.input[2:]) else None
-    # A channel whose weights have died must still hold its bias in 32 bits.
-    min_scale = 0 if bias is None else np.abs(bias) / source.scale / formats.LARGEST_BIAS_CODE
-    codes, grid = formats.quantise_weights(weights, precision, target, min_scale)
-    node.input[1] = out.constant(f"{name}/weight", codes, grid)
-    if bias is not None:
-        sums = source.scale * grid.scale
-        node.input[2] = out.constant(f"{name}/bias", *formats.quantise_bias(bias, sums))
+def _stem_to_widen(network: Topology, layers: Collection[str]) -> str | None:
+    """ONNX Runtime's direct kernel needs a multiple of four input channels."""
+    stem, *others = network.readers[network.input]
+    plain = not others and stem.output[0] in layers and attribute(stem, "group", 1) == 1
+    return stem.output[0] if plain else None
 
 
 def _ends_float_convolution(network: Topology, value: str, layers: Collection[str]) -> bool:
@@ -117,14 +114,35 @@ class _Writer:
         self._graph = graph
         self.nodes: list[NodeProto] = []
 
-    def pair(self, value: str, grid: Grid, *, barrier: bool = False) -> None:
+    def pair(self, value: str, grid: Grid, *, barrier: bool = False, widen: bool = False) -> None:
         terms = self._terms(value, grid)
         # ONNX Runtime would quantise, by a cruder rule, a float convolution between DQ and Q.
         source = self._node("Sum", value + _BARRIER, value) if barrier else value
         codes = self._node("QuantizeLinear", f"{value}/q", source, *terms)
+        if widen:
+            pads = self._tensor(f"{value}/pads", np.array(_FOURTH_CHANNEL, np.int64).T.ravel())
+            codes = self._node("Pad", value + _WIDENED, codes, pads)
         self._node("DequantizeLinear", f"{value}/dq", codes, *terms)
 
-    def constant(self, name: str, codes: np.ndarray, grid: Grid) -> str:
+    def parameters(
+        self,
+        node: NodeProto,
+        weights: np.ndarray,
+        bias: np.ndarray | None,
+        source: Grid,
+        precision: Precision,
+        target: Target,
+    ) -> None:
+        name = node.output[0]
+        # A channel whose weights have died must still hold its bias in 32 bits.
+        least = 0 if bias is None else np.abs(bias) / source.scale / formats.LARGEST_BIAS_CODE
+        codes, grid = formats.quantise_weights(weights, precision, target, least)
+        node.input[1] = self._constant(f"{name}/weight", codes, grid)
+        if bias is not None:
+            sums = source.scale * grid.scale
+            node.input[2] = self._constant(f"{name}/bias", *formats.quantise_bias(bias, sums))
+
+    def _constant(self, name: str, codes: np.ndarray, grid: Grid) -> str:
         stored = self._tensor(f"{name}/codes", codes)
         return self._node("DequantizeLinear", name, stored, *self._terms(name, grid), axis=0)
 

@@ -8,7 +8,7 @@ import onnx
 
 from yoloship.errors import ModelError, YoloshipError
 from yoloship.export.quantise.calibration import Calibration
-from yoloship.export.quantise.candidates import Candidate
+from yoloship.export.quantise.candidates import placed_for_tensorrt
 from yoloship.export.quantise.samples import choose_samples
 from yoloship.export.sources import Source
 from yoloship.extras import require
@@ -54,7 +54,7 @@ def choose_quantiser(
     samples = choose_samples(data, images)
     limit = DEFAULT_MAX_LOSS if max_loss is None else max_loss
     search = require("yoloship.export.quantise.search")
-    return search.GatedQuantiser(precision, target, samples, limit)
+    return partial(search.quantise_within_limit, precision, target, samples, limit)
 
 
 def _keep_or_place_anew(
@@ -75,5 +75,5 @@ def _keep_or_place_anew(
         raise ModelError(f"{origin}: placed for {target}, it fails the gate: {result}. {again}")
     if target == record.target:
         return proto, record
-    candidate = Candidate.for_tensorrt(proto, manifest, origin)
+    candidate = placed_for_tensorrt(proto, manifest, origin)(result.float_layers)
     return candidate.proto, msgspec.structs.replace(candidate.record, gates=(result,))

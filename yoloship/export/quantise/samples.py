@@ -15,6 +15,7 @@ from yoloship.files import PathLike, sha256_of
 CALIBRATION_IMAGES, GATE_IMAGES = 128, 500  # at most
 CALIBRATION_SHARE = 3  # with one pool of images, one in this many calibrates
 FEW_GATE_IMAGES = 50
+_SPLIT_ORDER = {"train": -1, "test": 1, "val": 2}
 
 Item = TypeVar("Item")
 log = logging.getLogger(__name__)
@@ -33,20 +34,18 @@ def choose_samples(data: PathLike | None, images: PathLike | None = None) -> Sam
             "INT8 and FP8 are calibrated on images like those that the model will see. "
             "Give a dataset or a folder of images with --data."
         )
-    labelled, calibration = None, []
+    labelled, training = None, []
     if dataset := _labelled(data, images):
-        labelled = dataset.evaluation_split(
-            "val" if "val" in dataset.split_names else _only(dataset)
-        )
-        others = [name for name in dataset.split_names if name != labelled.name]
-        for name in sorted(others, key=lambda name: name != "train")[:1]:
-            calibration = [sample.path for sample in dataset.read(name)[0].samples]
+        # The split least likely to have been trained on gates, and the most likely calibrates.
+        names = sorted(dataset.split_names, key=lambda name: _SPLIT_ORDER.get(name, 0))
+        labelled = dataset.evaluation_split(names[-1] if len(names) > 1 else None)
+        training = [sample.path for sample in dataset.read(names[0])[0].samples]
     pool = [sample.path for sample in labelled.samples] if labelled else image_paths(data, images)
-    calibration = spread(calibration or pool[::CALIBRATION_SHARE], CALIBRATION_IMAGES)
-
-    chosen, contents = set(calibration), set(map(sha256_of, calibration))
-    rest = spread([path for path in pool if path not in chosen], GATE_IMAGES)
-    gate = [path for path in rest if sha256_of(path) not in contents]
+    calibration = spread(sorted(set(training) - set(pool)), CALIBRATION_IMAGES)
+    gate = _unused(pool, calibration)
+    if not (calibration and gate):
+        calibration = spread(pool[::CALIBRATION_SHARE], CALIBRATION_IMAGES)
+        gate = _unused(pool, calibration)
     if not gate:
         raise DataError(
             f"{data}: calibration takes every distinct image, and none is left to measure the "
@@ -73,9 +72,8 @@ def _labelled(data: PathLike, images: PathLike | None) -> Dataset | None:
         return None
 
 
-def _only(dataset: Dataset) -> str | None:
-    """Without `val`: None for a lone split, else the one that is least likely trained on."""
-    names = dataset.split_names
-    return (
-        None if len(names) == 1 else max(names, key=lambda name: (name == "test", name != "train"))
-    )
+def _unused(pool: list[Path], calibration: list[Path]) -> list[Path]:
+    """A copy of a calibration image under another name counts as used."""
+    chosen, contents = set(calibration), set(map(sha256_of, calibration))
+    rest = spread([path for path in pool if path not in chosen], GATE_IMAGES)
+    return [path for path in rest if sha256_of(path) not in contents]

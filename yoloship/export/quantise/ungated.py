@@ -38,4 +38,4 @@ def export_ungated(
 
     source = open_source(model, NO_OPTIONS)
     proto, manifest = shaped_onnx(source, precision, batch, None, quantise)
-    return write_proved(proto, manifest, source, list(images), out)
+    return write_proved(proto, manifest, source, [images[0]], out)

@@ -36,13 +36,14 @@ def open_pipeline(
     path: Path, options: ModelOptions, device: str, precision: Precision | None
 ) -> Pipeline:
     has_cuda = CUDA_PROVIDER in onnxruntime.get_available_providers()
-    gpu = choose_gpu(device, backend_has_gpu=has_cuda)
+    proto, manifest = open_onnx(path, options)
+    # The CUDA provider has no integer kernels: it would only simulate a file made for the CPU.
+    gpu = choose_gpu(device, backend_has_gpu=has_cuda and manifest.target != "cpu")
     if gpu and not has_cuda:
         raise DeviceError(
             f"An ONNX file needs onnxruntime-gpu to run on {device}. "
             f"Uninstall onnxruntime, then run {install_command('ort-gpu')}."
         )
-    proto, manifest = open_onnx(path, options)
     check_precision(manifest, precision, path)
     if gpu is None:
         return HostPipeline(CpuNetwork(proto, manifest, path))
@@ -56,14 +57,17 @@ def open_session(
     provider: Any = "CPUExecutionProvider",
     *,
     literal: bool = False,
+    in_order: bool = False,
 ) -> Any:
-    """`literal` runs the graph as written, for comparisons that need every value."""
+    """`literal` fuses nothing, for comparisons; `in_order` runs the nodes as they are listed."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     # Idle workers would otherwise spin on the cores that letterbox and NMS need.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if literal:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if in_order:
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     try:
         session = onnxruntime.InferenceSession(proto.SerializeToString(), options, [provider])
     except Exception as error:  # its errors share no narrower base class
