@@ -47,6 +47,6 @@ def exported(suffix: str, precision: Precision, model: Model, gpu: bool, folder:
 
 CPU_OURS: dict[str, Factory] = {"yoloship FP32": partial(exported, "onnx", "fp32")}
 GPU_OURS: dict[str, Factory] = {
-    "yoloship FP16, PyTorch": on_pytorch,
+    "yoloship FP16, checkpoint": on_pytorch,
     "yoloship FP16, TensorRT": partial(exported, "engine", "fp16"),
 }

@@ -11,7 +11,18 @@ from yoloship import __version__
 from yoloship.errors import YoloshipError
 from yoloship.extras import explain_missing_extras
 
-COMMANDS = ("demo", "train", "export", "parity", "detect", "eval", "bench", "serve", "inspect")
+COMMANDS = (
+    "demo",
+    "train",
+    "export",
+    "parity",
+    "detect",
+    "eval",
+    "bench",
+    "serve",
+    "inspect",
+    "doctor",
+)
 
 app = typer.Typer(
     add_completion=False,
