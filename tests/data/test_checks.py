@@ -228,3 +228,11 @@ def test_any_edit_of_a_text_file_gives_sound_samples_or_a_data_error(tmp_path, l
             write(root / name, text)
 
     check()
+
+
+def test_a_box_whose_area_would_overflow_stops_the_run(tmp_path):
+    picture(tmp_path / "1.jpg")
+    data = write(tmp_path / "a.json", coco_json(["1.jpg"], [{"bbox": [40, 15, 20, -1e308]}]))
+
+    with pytest.raises(DataError, match="four finite numbers"):
+        whole(data)

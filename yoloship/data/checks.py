@@ -21,6 +21,7 @@ ROUNDING = 1e-5  # share of a side that six written decimals can explain; clippe
 MAX_UNUSABLE_SHARE = 0.5
 MAX_MISPLACED_SHARE = 0.25
 MIN_MISPLACED_COUNT = 5
+MAX_COORDINATE = 1e100  # any more counts as infinite, since areas would overflow
 _PLACE, _CLASS, _BOX, _AREA, _CROWD, _DIFFICULT, _COLUMNS = 0, 1, slice(2, 6), 6, 7, 8, 9
 
 Table = NDArray[np.float64]  # (boxes, _COLUMNS): every `Row` of a split
@@ -105,7 +106,7 @@ def _repair(
 ) -> tuple[Table, NDArray[np.bool_], list[_Finding]]:
     """The table with ordered, clipped boxes; the rows to keep; and the rows of each fault."""
     boxes, classes = table[:, _BOX], table[:, _CLASS]
-    no_number = np.isfinite(boxes).sum(1) < 4
+    no_number = ~(np.abs(boxes) < MAX_COORDINATE).all(1)
     no_class = ~((classes >= 0) & (classes < class_count) & (classes == np.floor(classes)))
     valid = ~no_number & ~no_class
     boxes = np.where(valid[:, None], boxes, 0)
