@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from yoloship.errors import ModelError, YoloshipError
 from yoloship.export.destination import Format, destination
 from yoloship.export.engine import choose_builder
-from yoloship.export.half import convert_to_half
+from yoloship.export.half import convert_to_half, undo_half
 from yoloship.export.onnx_decode import append_decode
 from yoloship.export.proved import Exported, write_proved
 from yoloship.export.quantise.request import Quantiser, choose_quantiser
@@ -19,7 +19,7 @@ from yoloship.extras import require
 from yoloship.files import PathLike
 from yoloship.runtime.artefacts import artefact_kind
 from yoloship.runtime.manifest import BatchRange, Layout, Manifest, Precision, Size, Target
-from yoloship.runtime.onnx_file import describe, restore_float
+from yoloship.runtime.onnx_file import describe
 from yoloship.runtime.options import ModelOptions
 
 log = logging.getLogger(__name__)
@@ -117,7 +117,7 @@ def shaped_onnx(
         )
     proto = source.onnx()
     if was.holds_fp16:
-        restore_float(proto)
+        undo_half(proto)
     if quantiser:  # before any decoding is added, so that every layout shares one calibration
         proto, record = quantiser(proto, was)
         manifest = replace(manifest, quantisation=record)

@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from yoloship.errors import ModelError
 from yoloship.export.onnx_builder import replace_nodes
+from yoloship.runtime.onnx_file import restore_float
 
 FP16_MAX = float(np.finfo(np.float16).max)
 HALF_SUFFIX = "/fp16"
@@ -56,6 +57,23 @@ def convert_to_half(proto: onnx.ModelProto) -> None:
                     casts.append(_cast(half_name[name], name, TensorProto.FLOAT))
         nodes += [node, *casts]
     replace_nodes(graph, nodes)
+
+
+def undo_half(proto: onnx.ModelProto) -> None:
+    """Edit a file back to FP32, without the casts that `convert_to_half` added."""
+    restore_float(proto)
+    plain: dict[str, str] = {}
+    nodes = []
+    for node in proto.graph.node:
+        sides = sorted([*node.input, *node.output])
+        if node.op_type == "Cast" and sides[0] + HALF_SUFFIX == sides[1]:
+            plain[sides[1]] = sides[0]
+        else:
+            nodes.append(node)
+    for node in nodes:
+        for names in (node.input, node.output):
+            names[:] = [plain.get(name, name) for name in names]
+    replace_nodes(proto.graph, nodes)
 
 
 def simulate_half(proto: onnx.ModelProto) -> None:

@@ -1,6 +1,7 @@
 """Write an ONNX file or an engine under a temporary name, prove parity, and only then rename."""
 
 import logging
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -91,4 +92,7 @@ def _write_engine(
         record = msgspec.structs.replace(record, ran=stage.status == "passed")
         manifest = msgspec.structs.replace(manifest, engine=record)
         described.write_bytes(msgspec.json.format(manifest.to_json().encode()))
+        for path in (origin, plan, described):  # a full disk must show before any is renamed
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
     return Exported(target, manifest, proof.report)

@@ -3,7 +3,6 @@
 import numpy as np
 import onnx
 
-from yoloship.export.half import HALF_SUFFIX
 from yoloship.export.quantise.calibration import Calibration
 from yoloship.export.quantise.candidates import Candidate, float_network
 from yoloship.export.quantise.formats import MIN_SCALE
@@ -62,7 +61,7 @@ class QuantisedProof:
 
 def _parameters(network: Topology) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     return {
-        layer.replace(HALF_SUFFIX, ""): (
+        layer: (
             network.array(node.input[1]),
             network.array(node.input[2]) if any(node.input[2:]) else np.zeros(1),
         )

@@ -9,6 +9,7 @@ import onnx
 from onnx import NodeProto, helper, numpy_helper
 
 from yoloship.errors import ModelError
+from yoloship.export.half import undo_half
 from yoloship.export.onnx_builder import replace_nodes
 from yoloship.export.quantise import formats, placement
 from yoloship.export.quantise.calibration import Calibration
@@ -16,7 +17,6 @@ from yoloship.export.quantise.formats import Grid
 from yoloship.export.quantise.histogram import Range
 from yoloship.export.quantise.topology import Topology, attribute
 from yoloship.runtime.manifest import Precision, Target
-from yoloship.runtime.onnx_file import restore_float
 
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 _BARRIER, _WIDENED = "/barrier", "/widened"
@@ -72,7 +72,7 @@ def quantised(
 
 def dequantised(proto: onnx.ModelProto) -> onnx.ModelProto:
     """An FP32 copy with no Q/DQ. Its weights stay as they were rounded."""
-    restore_float(proto := copy.deepcopy(proto))
+    undo_half(proto := copy.deepcopy(proto))
     graph = proto.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
     original: dict[str, str] = {}

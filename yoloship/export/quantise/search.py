@@ -48,12 +48,16 @@ def quantise_within_limit(
     def search(
         keeping: Callable[[Collection[str]], Candidate], least: int
     ) -> tuple[Candidate, GateResult]:
+        earlier = None
         for count in _counts(least, len(layers) // 2):
             candidate = keeping(ranking()[:count] if count else [])
             result = gate.measure(candidate.runnable())
             log.info("%s for %s: %s", precision, result.target, result)
-            if result.passed:
+            # AP is noisy, so of several tries one may scrape through by luck. After a failure, a
+            # pass must be clear, or be the second in a row.
+            if result.passed and (earlier is None or earlier.passed or result.loss <= max_loss / 2):
                 break
+            earlier = result
         return candidate, result
 
     chosen, result = search(from_float, 0)
