@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
@@ -64,3 +65,15 @@ def test_a_very_thin_image_keeps_at_least_one_line(shape):
     (found,), (at,) = letterbox_batch([np.full((*shape, 3), 255, np.uint8)], manifest_of())
 
     assert (found == 1).sum() == 3 * at.width * at.height > 0
+
+
+@pytest.mark.parametrize("factor", [1, 2, 3, 7, 27])
+@pytest.mark.parametrize("canvas", [(640, 16), (1280, 16), (96, 48)], ids=str)
+def test_shrinking_by_a_whole_factor_gives_opencvs_bilinear_pixels_exactly(canvas, factor):
+    shape = canvas[1] * factor, canvas[0] * factor, 3
+    pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+
+    (found,), _ = letterbox_batch([pixels], manifest_of(*canvas))
+
+    expected = cv2.resize(pixels, canvas, interpolation=cv2.INTER_LINEAR)[..., ::-1]
+    np.testing.assert_array_equal(np.rint(found.transpose(1, 2, 0) * 255), expected)

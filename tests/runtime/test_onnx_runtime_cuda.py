@@ -53,7 +53,6 @@ def test_f25_a_cuda_provider_that_falls_back_to_the_cpu_is_an_error(tmp_path, pl
     assert cuda.closed
 
 
-@pytest.mark.xfail(strict=True, reason="preload_dlls prints on standard output")
 def test_loading_the_cuda_libraries_leaves_standard_output_to_json(tmp_path, plug_in_gpu, capsys):
     plug_in_gpu()
 

@@ -1,5 +1,6 @@
 """Sparse decode on the CPU: only cells whose objectness passes are read any further."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -9,10 +10,17 @@ from numpy.typing import NDArray
 from yoloship.errors import ModelError
 from yoloship.runtime import formulas
 from yoloship.runtime.detections import Settings
-from yoloship.runtime.manifest import BOX_FIELDS, Level, Manifest
+from yoloship.runtime.manifest import BOX_FIELDS, Canvas, Level, Manifest
 
 Floats = NDArray[np.float32]
 OBJECTNESS = 4
+
+
+class Survivors(NamedTuple):
+    """One image's cells whose raw objectness is over a floor, as the network gave them."""
+
+    cell: NDArray[np.intp]  # (N,) rising: level, anchor, row, column
+    rows: Floats  # (N, 5 + classes)
 
 
 class Candidates(NamedTuple):
@@ -25,7 +33,7 @@ class Candidates(NamedTuple):
 
 
 def non_finite_error(manifest: Manifest) -> ModelError:
-    advice = "Use fp32." if manifest.precision == "fp16" else "Its weights are damaged."
+    advice = "Use fp32." if manifest.holds_fp16 else "Its weights are damaged."
     return ModelError(f"The {manifest.precision} network gave NaN or infinite values. {advice}")
 
 
@@ -43,66 +51,90 @@ def objectness_floor(conf: float, manifest: Manifest) -> float:
 def decode(outputs: list[Floats], manifest: Manifest, settings: Settings) -> Candidates:
     """Find the candidates in one image's network outputs (no batch axis)."""
     floors = settings.floors(manifest)
-    rows = _surviving_rows(outputs, manifest, objectness_floor(float(floors.min()), manifest))
-    scores, classes = rows[:, OBJECTNESS, None], rows[:, BOX_FIELDS:]
-    if not settings.multi_label:
-        # The sigmoid keeps order, so the other classes need not pass through it.
-        best = classes.argmax(axis=1)[:, None]
-        classes, floors = np.take_along_axis(classes, best, axis=1), floors[best]
-    if manifest.score_rule == "product":
-        scores = scores * _probabilities(classes, manifest)
-    passed = np.flatnonzero(scores > floors)
-    cell, class_id = np.divmod(passed, scores.shape[1])
-    xyxy = np.stack(formulas.corners(*rows[:, :4].T), axis=1)
-    return Candidates(
-        xyxy, cell, scores.take(passed), class_id if settings.multi_label else best[cell, 0]
-    )
+    floor = objectness_floor(float(floors.min()), manifest)
+    return candidates_of(survivors_of(outputs, manifest, floor), manifest, floors, settings)
 
 
 def decode_all(outputs: list[Floats], manifest: Manifest) -> Floats:
     """One image's outputs in the `decoded` layout, (cells, 5 + classes)."""
-    rows = _surviving_rows(outputs, manifest, -math.inf)
+    rows = _decoded(survivors_of(outputs, manifest, -math.inf), manifest)
     rows[:, BOX_FIELDS:] = _probabilities(rows[:, BOX_FIELDS:], manifest)
     return rows
+
+
+def survivors_of(outputs: list[Floats], manifest: Manifest, floor: float) -> Survivors:
+    if manifest.layout == "decoded":
+        (table,) = outputs
+        index = np.flatnonzero(finite(table[:, OBJECTNESS], manifest) > floor)
+        return Survivors(index, table[index])
+    indices, rows, first = [], [], 0
+    for raw, level in zip(outputs, manifest.levels, strict=True):
+        fields = raw.reshape(len(level.anchors), manifest.fields, -1)
+        passed = np.flatnonzero(finite(fields[:, OBJECTNESS], manifest) > floor)
+        anchor, place = np.divmod(passed, fields.shape[2])
+        indices.append(passed + first)
+        rows.append(fields[anchor, :, place])
+        first += len(fields) * fields.shape[2]
+    return Survivors(np.concatenate(indices), np.concatenate(rows))
+
+
+def candidates_of(
+    survivors: Survivors, manifest: Manifest, floors: Floats, settings: Settings
+) -> Candidates:
+    """`floors` is `settings.floors(manifest)`."""
+    rows = _decoded(survivors, manifest)
+    scores, classes = rows[:, OBJECTNESS, None], rows[:, BOX_FIELDS:]
+    if not settings.multi_label:
+        # The sigmoid keeps order, so the other classes need not pass through it.
+        best = classes.argmax(axis=1)
+        classes, floors = classes[np.arange(len(best)), best, None], floors[best, None]
+    if manifest.score_rule == "product":
+        scores = scores * _probabilities(classes, manifest)
+    passed = np.flatnonzero(scores > floors)
+    cell, class_id = np.divmod(passed, scores.shape[1])
+    xyxy = np.array(formulas.corners(*rows[:, :4].T)).T
+    return Candidates(
+        xyxy, cell, scores.take(passed), class_id if settings.multi_label else best[cell]
+    )
+
+
+def finite(values: Floats, manifest: Manifest) -> Floats:
+    """Return the values as float32; NaN must never read as "no objects"."""
+    values = np.ascontiguousarray(values, np.float32)
+    if not np.isfinite(values).all():
+        raise non_finite_error(manifest)
+    return values
 
 
 def _probabilities(classes: Floats, manifest: Manifest) -> Floats:
     return classes if manifest.layout == "decoded" else formulas.sigmoid(classes)
 
 
-def _surviving_rows(outputs: list[Floats], manifest: Manifest, floor: float) -> Floats:
-    """Box, objectness and raw class values of each cell whose raw objectness is over `floor`."""
+def _decoded(survivors: Survivors, manifest: Manifest) -> Floats:
+    """The rows with box and objectness decoded, in place, and the class values still raw."""
+    rows = finite(survivors.rows, manifest)
     if manifest.layout == "decoded":
-        (table,) = outputs
-        passed = _finite(table[:, OBJECTNESS], manifest) > floor
-        return _finite(table[passed], manifest)
-    maps = zip(outputs, manifest.levels, strict=True)
-    return np.concatenate([_decode_level(raw, level, manifest, floor) for raw, level in maps])
-
-
-def _decode_level(raw: Floats, level: Level, manifest: Manifest, floor: float) -> Floats:
-    fields = raw.reshape(len(level.anchors), manifest.fields, *raw.shape[1:])
-    passed = _finite(fields[:, OBJECTNESS], manifest) > floor
-    if not len(survivors := np.flatnonzero(passed)):
-        return np.empty((0, manifest.fields), np.float32)
-    anchor, row, column = np.unravel_index(survivors, passed.shape)
-    rows = _finite(fields[anchor, :, row, column], manifest)
-    activated = formulas.sigmoid(rows[:, :BOX_FIELDS])
-    cells = np.array([column, row], np.float32).T
-    stride, scale_xy = np.float32(level.stride), np.float32(level.scale_xy)
-    rows[:, :2] = formulas.box_centre(activated[:, :2], cells, stride, scale_xy)
-    anchors = np.array(level.anchors, np.float32)[anchor]
-    if level.size_rule == "squared":
-        rows[:, 2:4] = formulas.squared_size(activated[:, 2:4], anchors)
-    else:
-        rows[:, 2:4] = formulas.exp_size(rows[:, 2:4], anchors)
-    rows[:, OBJECTNESS] = activated[:, OBJECTNESS]
+        return rows
+    table = _geometry(manifest.levels, manifest.canvas).take(survivors.cell, axis=1)
+    cell, anchor, stride, scale_xy, by_exp = table[:2], table[2:4], table[4], table[5], table[6]
+    logits = rows[:, :BOX_FIELDS].T
+    values = formulas.sigmoid(np.ascontiguousarray(logits))
+    values[:2] = formulas.box_centre(values[:2], cell, stride, scale_xy)
+    values[2:4] = formulas.squared_size(values[2:4], anchor)
+    if by_exp.any():
+        values[2:4] = np.where(by_exp, formulas.exp_size(logits[2:4], anchor), values[2:4])
+    logits[:] = values
     return rows
 
 
-def _finite(values: Floats, manifest: Manifest) -> Floats:
-    """Return the values as float32; NaN must never read as "no objects"."""
-    values = np.ascontiguousarray(values, np.float32)
-    if not np.isfinite(values).all():
-        raise non_finite_error(manifest)
-    return values
+@functools.lru_cache(maxsize=8)
+def _geometry(levels: tuple[Level, ...], canvas: Canvas) -> Floats:
+    """(7, cells): column, row, anchor width and height, stride, scale_xy, 1 for the exp rule."""
+    slabs = []
+    for level in levels:
+        row, column = np.indices((canvas.height // level.stride, canvas.width // level.stride))
+        rules = level.stride, level.scale_xy, level.size_rule == "exp"
+        for anchor in level.anchors:
+            lines = np.broadcast_arrays(column.ravel(), row.ravel(), *anchor, *rules)
+            slabs.append(np.array(lines, np.float32))
+    return np.concatenate(slabs, axis=1)

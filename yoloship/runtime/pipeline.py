@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from yoloship.runtime.decode import Floats, decode
+from yoloship.runtime.decode import Floats, Survivors, candidates_of, objectness_floor, survivors_of
 from yoloship.runtime.detections import Detections, Settings
 from yoloship.runtime.images import load_image
 from yoloship.runtime.letterbox import letterbox_batch
@@ -42,12 +42,20 @@ class HostNetwork(Protocol):
     def run(self, batch: Floats) -> list[Floats]: ...
 
 
+@runtime_checkable
+class SparseNetwork(HostNetwork, Protocol):
+    """One that can leave out the cells whose raw objectness is not over a floor."""
+
+    def survivors(self, batch: Floats, floor: float) -> list[Survivors]: ...
+
+
 class HostPipeline:
     device = "cpu"
     device_name = "CPU"
 
     def __init__(self, network: HostNetwork) -> None:
         self._network = network
+        self._sparse = network if isinstance(network, SparseNetwork) else None
         self.manifest = network.manifest
         self.backend = network.backend
 
@@ -58,28 +66,37 @@ class HostPipeline:
         return found
 
     def run_network(self, batch: Floats) -> list[Floats]:
-        count = len(batch)
-        self.manifest.batch.check(count)
-        if (missing := self.manifest.batch.min - count) > 0:
-            batch = np.concatenate([batch, np.zeros((missing, *batch.shape[1:]), batch.dtype)])
-        return [output[:count] for output in self._network.run(batch)]
+        return [output[: len(batch)] for output in self._network.run(self._padded(batch))]
 
     def time_stages(self, images: Sequence[Any], settings: Settings) -> dict[str, float]:
         return time_each(self._stages(images, settings, []))
 
     def close(self) -> None:
-        del self._network
+        del self._network, self._sparse
+
+    def _padded(self, batch: Floats) -> Floats:
+        self.manifest.batch.check(len(batch))
+        if (missing := self.manifest.batch.min - len(batch)) > 0:
+            return np.concatenate([batch, np.zeros((missing, *batch.shape[1:]), batch.dtype)])
+        return batch
 
     def _stages(
         self, images: Sequence[Any], settings: Settings, found: list[Detections]
     ) -> Iterator[str]:
         """Fill `found`, yielding the name of each stage as it ends."""
         manifest = self.manifest
+        floors = settings.floors(manifest)
+        floor = objectness_floor(float(floors.min()), manifest)
         batch, placements = letterbox_batch([load_image(image) for image in images], manifest)
         yield "letterbox"
-        outputs = self.run_network(batch)
-        yield "network"
-        candidates = [decode(list(maps), manifest, settings) for maps in zip(*outputs, strict=True)]
+        if self._sparse is None:
+            by_image = zip(*self.run_network(batch), strict=True)
+            yield "network"
+            survivors = [survivors_of(list(maps), manifest, floor) for maps in by_image]
+        else:
+            survivors = self._sparse.survivors(self._padded(batch), floor)[: len(batch)]
+            yield "network"
+        candidates = [candidates_of(each, manifest, floors, settings) for each in survivors]
         yield "decode"
         for boxes, at in zip(candidates, placements, strict=True):
             found.append(nms(boxes, settings).in_source(at, manifest.names))

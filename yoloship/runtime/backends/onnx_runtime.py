@@ -5,7 +5,10 @@ import os
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is on unless this precedes the import
 
 import copy
+import math
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +19,9 @@ import onnxruntime
 from yoloship.errors import DeviceError, ModelError
 from yoloship.extras import install_command, require
 from yoloship.runtime.artefacts import open_onnx
+from yoloship.runtime.backends import sparse_heads
 from yoloship.runtime.backends.checks import check_precision, check_shapes
-from yoloship.runtime.decode import Floats
+from yoloship.runtime.decode import Floats, Survivors
 from yoloship.runtime.devices import choose_gpu
 from yoloship.runtime.gpu.interface import Cuda, DeviceArray
 from yoloship.runtime.manifest import Manifest, Precision
@@ -46,6 +50,10 @@ def open_pipeline(
         )
     check_precision(manifest, precision, path)
     if gpu is None:
+        declared = [_dimensions(value) for value in (*proto.graph.input, *proto.graph.output)]
+        if manifest.target != "tensorrt" and sparse_heads.make_sparse(proto, manifest):
+            check_shapes(manifest, declared, path)
+            return HostPipeline(SparseCpuNetwork(proto, manifest, path))
         return HostPipeline(CpuNetwork(proto, manifest, path))
     open_on_gpu = require("yoloship.runtime.gpu.pipeline").open_on_gpu
     return open_on_gpu(gpu, lambda cuda: CudaNetwork(proto, manifest, path, cuda))
@@ -69,10 +77,12 @@ def open_session(
     if in_order:
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     try:
-        session = onnxruntime.InferenceSession(proto.SerializeToString(), options, [provider])
+        session = onnxruntime.InferenceSession(
+            proto.SerializeToString(), options, [provider], enable_fallback=False
+        )
     except Exception as error:  # its errors share no narrower base class
         raise ModelError(f"{origin}: ONNX Runtime cannot load it: {error}") from error
-    session.disable_fallback()
+    session.disable_fallback()  # older releases ignore the argument
     return session
 
 
@@ -105,11 +115,37 @@ class CpuNetwork(_Network):
         return list(self._session.run(None, feed))
 
 
+class SparseCpuNetwork:
+    """A graph that `make_sparse` has rewritten."""
+
+    backend = _Network.backend
+
+    def __init__(self, proto: onnx.ModelProto, manifest: Manifest, origin: object) -> None:
+        self.manifest = manifest
+        self._session, self._input = open_session(proto, origin), proto.graph.input[0].name
+
+    def run(self, batch: Floats) -> list[Floats]:
+        return sparse_heads.read_maps(self._outputs(batch, math.nan), len(batch), self.manifest)
+
+    def survivors(self, batch: Floats, floor: float) -> list[Survivors]:
+        outputs = self._outputs(batch, floor)
+        return sparse_heads.read_survivors(outputs, len(batch), self.manifest, floor)
+
+    def _outputs(self, batch: Floats, floor: float) -> list[np.ndarray]:
+        feed = {self._input: batch, sparse_heads.FLOOR: np.array(floor, np.float32)}
+        return list(self._session.run(None, feed))
+
+
+def _dimensions(value: onnx.ValueInfoProto) -> list[int]:
+    return [axis.dim_value for axis in value.type.tensor_type.shape.dim]
+
+
 class CudaNetwork(_Network):
     def __init__(
         self, proto: onnx.ModelProto, manifest: Manifest, origin: object, cuda: Cuda
     ) -> None:
-        onnxruntime.preload_dlls()
+        with redirect_stdout(sys.stderr):  # it prints, and standard output may hold JSON
+            onnxruntime.preload_dlls()
         settings = {"device_id": cuda.ordinal, "user_compute_stream": cuda.stream, "use_tf32": 0}
         provider = CUDA_PROVIDER, {key: str(value) for key, value in settings.items()}
         session = open_session(proto, origin, provider, literal=manifest.target is not None)

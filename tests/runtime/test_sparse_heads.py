@@ -1,0 +1,76 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from tests.support import assert_same_boxes, small_model
+from yoloship.errors import ModelError
+from yoloship.export.half import convert_to_half
+from yoloship.export.onnx_writer import to_onnx
+from yoloship.model.fuse import fuse
+from yoloship.runtime.backends.onnx_runtime import CpuNetwork, SparseCpuNetwork
+from yoloship.runtime.backends.sparse_heads import make_sparse
+from yoloship.runtime.detections import Settings
+from yoloship.runtime.letterbox import letterbox_batch
+from yoloship.runtime.manifest import BatchRange, Canvas
+from yoloship.runtime.pipeline import HostPipeline
+from yoloship.runtime.probe import structured_picture
+
+PICTURES = [structured_picture(Canvas(150, 80), variant) for variant in range(3)]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return fuse(small_model("96x64")).with_manifest(batch=BatchRange(2, 2, 4))
+
+
+def sparse_pipeline(proto, manifest):
+    assert make_sparse(proto, manifest)
+    return HostPipeline(SparseCpuNetwork(proto, manifest, "sparse"))
+
+
+@pytest.fixture(scope="module")
+def pipelines(model):
+    dense = HostPipeline(CpuNetwork(to_onnx(model), model.manifest, "dense"))
+    return sparse_pipeline(to_onnx(model), model.manifest), dense
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(
+    "settings", [Settings(0), Settings(0.3, multi_label=True), Settings(0.5), Settings(1)]
+)
+def test_sparse_heads_give_the_boxes_of_the_whole_maps(pipelines, settings, count):
+    sparse, dense = (pipeline.detect(PICTURES[:count], settings) for pipeline in pipelines)
+
+    assert (len(dense[0]) > 0) == (settings.conf < 1)
+    for found, expected in zip(sparse, dense, strict=True):
+        assert_same_boxes(found, expected)
+
+
+def test_sparse_heads_still_give_whole_maps_when_asked(pipelines, model):
+    batch = letterbox_batch(PICTURES, model.manifest)[0]
+
+    for ours, whole in zip(*(pipeline.run_network(batch) for pipeline in pipelines), strict=True):
+        np.testing.assert_allclose(ours, whole, atol=1e-5)
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_f10_an_objectness_that_is_not_finite_is_an_error(model, value):
+    proto = to_onnx(model)
+    bias = next(t for t in proto.graph.initializer if t.name == f"{model.graph.outputs[0]}.bias")
+    values = numpy_helper.to_array(bias).copy()
+    values[4] = value
+    bias.CopyFrom(numpy_helper.from_array(values, bias.name))
+
+    with pytest.raises(ModelError, match="NaN or infinite"):
+        sparse_pipeline(proto, model.manifest).detect(PICTURES, Settings(0.999))
+
+
+def test_other_heads_are_left_as_they_are(model):
+    convert_to_half(half := to_onnx(model))
+    unfused = to_onnx(small_model("96x64"))
+
+    for proto in (half, unfused, to_onnx(model, "decoded")):
+        before = onnx.ModelProto.FromString(proto.SerializeToString())
+        assert not make_sparse(proto, model.manifest)
+        assert proto == before
