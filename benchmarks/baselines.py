@@ -238,14 +238,17 @@ def tensorrt(model: Model, _gpu: bool, _: Path) -> Exported:
     engine = runtime.deserialize_cuda_engine(build_plan(proto.SerializeToString(), manifest))
     if engine is None:
         raise ModuleNotFoundError(f"{library} does not run on this GPU")
-    context, stream = engine.create_execution_context(), torch.cuda.Stream()
+    user_managed = library.module.ExecutionContextAllocationStrategy.USER_MANAGED
+    context, stream = engine.create_execution_context(user_managed), torch.cuda.Stream()
+    scratch = torch.empty(engine.device_memory_size_v2, dtype=torch.uint8, device="cuda")
+    context.set_device_memory(scratch.data_ptr(), len(scratch))
     images = torch.empty(manifest.batch.max, *manifest.input_shape, device="cuda")
     table = torch.empty(manifest.batch.max, manifest.cells, manifest.fields, device="cuda")
     pinned = torch.empty_like(table, device="cpu").pin_memory()
     context.set_tensor_address("images", images.data_ptr())
     context.set_tensor_address("output", table.data_ptr())
 
-    def run(batch: np.ndarray, _keep: object = (runtime, engine)) -> np.ndarray:
+    def run(batch: np.ndarray, _keep: object = (runtime, engine, scratch)) -> np.ndarray:
         with torch.cuda.stream(stream):
             images.copy_(torch.from_numpy(batch), non_blocking=True)
             context.execute_async_v3(stream.cuda_stream)

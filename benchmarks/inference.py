@@ -1,6 +1,6 @@
 """Frame-to-boxes time of yoloship beside every baseline that this machine can run.
 
-    python -m benchmarks.inference [--trained WEIGHTS --data DATA] [--out docs/performance]
+    python -m benchmarks.inference [--trained WEIGHTS --data DATA --calibration DATA]
 
 Contenders take turns within one run, on the same weights, canvas, frames and thresholds.
 """
@@ -153,6 +153,9 @@ def main(
         Path | None, typer.Option(help="Trained weights, to time on real photos.")
     ] = None,
     data: Annotated[Path | None, typer.Option(help="Labelled photos for --trained.")] = None,
+    calibration: Annotated[
+        Path | None, typer.Option(help="Other photos, to calibrate and gate --trained.")
+    ] = None,
     out: Annotated[Path, typer.Option(help="Folder for the tables and the chart.")] = Path(
         "docs/performance"
     ),
@@ -160,8 +163,8 @@ def main(
     seconds: Annotated[float, typer.Option(help="Timing for each contender in each case.")] = 2.0,
     device: str = "auto",
 ) -> None:
-    if (trained is None) != (data is None):
-        raise typer.BadParameter("--trained and --data go together")
+    if not (trained is None) == (data is None) == (calibration is None):
+        raise typer.BadParameter("--trained, --data and --calibration go together")
     logging.getLogger("yoloship").setLevel(logging.ERROR)
     gpu = choose_gpu(device)
     results: list[Measurement] = []
@@ -180,6 +183,10 @@ def main(
             )
         model = model.with_manifest(batch=BatchRange.parse(batch))
         with tempfile.TemporaryDirectory() as folder:
+            if photos and calibration:
+                Path(folder, ours.GATE_DATA).symlink_to(calibration.absolute())
+            else:
+                cv2.imwrite(f"{folder}/{ours.CALIBRATION_FRAME}", make_frame(Case(name), None))
             contenders = open_contenders(model, gpu is not None, Path(folder), absent)
             for case in group:
                 for result in measure(case, model, make_frame(case, photos), contenders, seconds):

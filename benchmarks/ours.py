@@ -7,11 +7,17 @@ from pathlib import Path
 from benchmarks.baselines import Factory
 from yoloship import Detections, Detector
 from yoloship.export import export
+from yoloship.export.destination import Format
+from yoloship.export.engine import choose_builder
+from yoloship.export.quantise.ungated import export_ungated
 from yoloship.model.checkpoint import save_checkpoint
 from yoloship.model.graph import Model
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.images import Pixels
 from yoloship.runtime.manifest import Precision
+
+# What the benchmark leaves in a contender's folder: one or the other.
+GATE_DATA, CALIBRATION_FRAME = "gate", "frame.png"
 
 
 class Ours:
@@ -45,8 +51,27 @@ def exported(suffix: str, precision: Precision, model: Model, gpu: bool, folder:
     return Ours(Detector(path, device="cuda" if gpu else "cpu"))
 
 
-CPU_OURS: dict[str, Factory] = {"yoloship FP32": partial(exported, "onnx", "fp32")}
+def quantised(suffix: str, precision: Precision, model: Model, gpu: bool, folder: Path) -> Ours:
+    """Gated on the photos in `folder`; seeded weights have no accuracy, and skip the gate."""
+    source, out = checkpoint(model, folder), folder / f"{precision}.{suffix}"
+    batch = model.manifest.batch.max
+    if (data := folder / GATE_DATA).exists():
+        format: Format = "onnx" if suffix == "onnx" else "trt"
+        export(source, format, precision=precision, batch=batch, data=data, out=out)
+    else:
+        if suffix == "engine":
+            choose_builder()  # fail before the slow steps
+        export_ungated(source, out, [folder / CALIBRATION_FRAME], precision, batch=batch)
+    return Ours(Detector(out, device="cuda" if gpu else "cpu"))
+
+
+CPU_OURS: dict[str, Factory] = {
+    "yoloship FP32": partial(exported, "onnx", "fp32"),
+    "yoloship INT8": partial(quantised, "onnx", "int8"),
+}
 GPU_OURS: dict[str, Factory] = {
     "yoloship FP16, checkpoint": on_pytorch,
     "yoloship FP16, TensorRT": partial(exported, "engine", "fp16"),
+    "yoloship INT8, TensorRT": partial(quantised, "engine", "int8"),
+    "yoloship FP8, TensorRT": partial(quantised, "engine", "fp8"),
 }

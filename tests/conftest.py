@@ -26,6 +26,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU: run `pytest -m gpu`")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of reference vectors and datasets beside the checkout."""

@@ -1,5 +1,6 @@
 """The examples, with a really trained model."""
 
+import os
 import re
 from itertools import islice
 
@@ -33,6 +34,8 @@ def frames(shared):
 def test_tracking_keeps_one_id_for_a_person_and_gives_the_next_another(
     model, frames, tmp_path, capsys
 ):
+    if not os.environ.get("CI"):
+        pytest.importorskip("trackers", reason="needs `pip install --no-deps trackers`")
     from examples import track
 
     room, visitor = frames

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,7 +40,10 @@ def write_atomically(path: Path, content: bytes) -> None:
 def read_text(path: Path, error_type: type[YoloshipError], max_bytes: int) -> str:
     """Read UTF-8 text with or without a BOM; any line ends become `\\n`."""
     try:
-        if (size := path.stat().st_size) > max_bytes:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device may never end
+            raise error_type(f"{path}: not a regular file.")
+        if (size := status.st_size) > max_bytes:
             raise error_type(f"{path}: {size:,} bytes is over the limit of {max_bytes:,}.")
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

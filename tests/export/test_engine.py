@@ -104,7 +104,6 @@ def test_f06_a_network_that_tensorrt_rejects_is_one_line_and_leaves_no_file(cli,
     assert list(tmp_path.iterdir()) == [path]
 
 
-@pytest.mark.xfail(strict=True, reason="each file is renamed before the next is flushed")
 def test_a_disk_that_fills_at_the_last_of_the_three_files_leaves_the_last_engine_whole(
     cli, checkpoint, monkeypatch
 ):

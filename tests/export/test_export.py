@@ -102,7 +102,6 @@ def test_an_onnx_file_is_a_source_for_another_layout_batch_and_precision(checkpo
     assert share_matched(detections(exported.path)[0], detections(checkpoint)[0]) > 0.95
 
 
-@pytest.mark.xfail(strict=True, reason="restore_float leaves FP32-to-FP32 casts behind")
 def test_exporting_an_fp16_file_again_adds_no_nodes(checkpoint, tmp_path):
     first = export(checkpoint, precision="fp16").path
 

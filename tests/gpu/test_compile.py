@@ -25,6 +25,8 @@ for module, name, signature in jobs:
     kernel = getattr(importlib.import_module(module), name)
     cubin, _ = compiler.compile_cubin(kernel, tuple(map(tuple, signature)), tuple(arch))
     results[-1]["magic"] = cubin[1:4].decode()
+    compiler.compile_cubin.cache_clear()  # the second time, it must come whole from the disk
+    assert compiler.compile_cubin(kernel, tuple(map(tuple, signature)), tuple(arch)) == (cubin, _)
 json.dump(results, sys.stdout)
 """
 

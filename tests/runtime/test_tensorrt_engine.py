@@ -1,7 +1,6 @@
 """The TensorRT adapter, on a strict mock of each flavour. No GPU runs here."""
 
 import hashlib
-import os
 import re
 import shlex
 import sys
@@ -18,7 +17,7 @@ from yoloship import Detector
 from yoloship.errors import DeviceError, MissingExtraError, ModelError, ParityError
 from yoloship.runtime import devices
 from yoloship.runtime.artefacts import manifest_beside, onnx_beside, read_manifest
-from yoloship.runtime.backends import kernel_cache, tensorrt_engine, tensorrt_library
+from yoloship.runtime.backends import tensorrt_engine, tensorrt_library
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.manifest import EngineRecord, Level
 from yoloship.runtime.probe import make_probe, probe_input
@@ -67,7 +66,7 @@ class Machine:
         return self.trt.compilations - before
 
     def cache_files(self):
-        return sorted(self.folder.glob("cache/yoloship/kernels/*"))
+        return sorted(self.folder.glob("cache/yoloship/rtx-kernels/*"))
 
 
 @pytest.fixture(params=VERSIONS)
@@ -278,25 +277,3 @@ def test_a_cache_that_tensorrt_refuses_only_costs_time(machine, call):
     machine.trt.fail = call
 
     assert machine.compilations_to_open(machine.build()) == 1
-
-
-def test_a_cache_that_cannot_be_written_is_a_warning(tmp_path, monkeypatch, caplog):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-
-    kernel_cache.KernelCache("plan").write(b"kernels")
-
-    assert kernel_cache.KernelCache("plan").read() == b""
-    assert "each start compiles" in caplog.text
-
-
-def test_the_cache_keeps_a_bounded_number_of_files(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(kernel_cache, "MAX_FILES", 2)
-    caches = [kernel_cache.KernelCache(index) for index in range(4)]
-
-    for index, cache in enumerate(caches):
-        cache.write(b"kernels")
-        os.utime(cache.path, (index, index))
-
-    assert [cache.read() for cache in caches] == [b"", b"", b"kernels", b"kernels"]

@@ -3,6 +3,8 @@ from typing import Annotated
 
 from typer import Option
 
+from yoloship.cli import options
+
 
 def command(
     out: Annotated[Path, Option(help="A folder for all that it makes.")] = Path("yoloship-demo"),
@@ -11,5 +13,5 @@ def command(
     from yoloship.workflows import demo
 
     result = demo(out)
-    print(f"AP50 of {result.onnx.name} on held-out pictures: {result.ap50:.3f}")
-    print(f"Look at the boxes in {result.pictures}")
+    options.print_text(f"AP50 of {result.onnx.name} on held-out pictures: {result.ap50:.3f}")
+    options.print_text(f"Look at the boxes in {result.pictures}")

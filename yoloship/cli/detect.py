@@ -1,6 +1,5 @@
 import logging
 import signal
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -94,8 +93,7 @@ def _print_counts(result: "Result") -> None:
     place = "" if result.index is None else f" frame {result.index}"
     dropped = f" ({result.dropped} dropped so far)" if result.dropped else ""
     objects = ", ".join(f"{count} {name}" for name, count in counts) or "nothing"
-    line, encoding = f"{result.source}{place}: {objects}{dropped}", sys.stdout.encoding or "utf-8"
-    print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    options.print_text(f"{result.source}{place}: {objects}{dropped}")
 
 
 @contextmanager

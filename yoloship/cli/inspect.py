@@ -36,7 +36,4 @@ def command(
         images=images,
         out=out,
     )
-    if json:
-        options.print_json(report.to_dict())
-    else:
-        print(report)
+    options.print_report(report, json)

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from yoloship.cache import CacheFile
 from yoloship.errors import DeviceError, MissingExtraError, ModelError
-from yoloship.export.cache import cache_key, read_cached, write_cached
 from yoloship.extras import install_command
 from yoloship.runtime.artefacts import read_manifest
 from yoloship.runtime.backends.tensorrt_library import TensorRT, installed_flavours, load_tensorrt
@@ -99,10 +99,10 @@ def timing_cache(library: TensorRT, config: Any) -> Iterator[None]:
     if library.flavour == "tensorrt_rtx":  # it times nothing
         yield
         return
-    name = f"timing/{cache_key([str(library), str(first_gpu())])}.cache"
-    timings = config.create_timing_cache(read_cached(name) or b"")
-    if timings is None or not config.set_timing_cache(timings, False):  # damaged
+    cache = CacheFile("timing", [str(library), str(first_gpu())])
+    timings = config.create_timing_cache(cache.read())
+    if timings is None or not config.set_timing_cache(timings, False):  # another device's
         library.take_errors()
         config.set_timing_cache(timings := config.create_timing_cache(b""), False)
     yield
-    write_cached(name, bytes(timings.serialize()))
+    cache.write(bytes(timings.serialize()))

@@ -3,7 +3,7 @@
 import io
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
@@ -75,21 +75,21 @@ def load_image(source: HostImage) -> Pixels:
         return _upright_pixels(image)
 
 
-def image_size(path: Path) -> tuple[int, int]:
+def image_size(source: PathLike | bytes) -> tuple[int, int]:
     """Width and height of the upright image, from its header alone."""
-    with _opened(path) as image:
+    with _opened(source) as image:
         width, height = image.size
         # Pillow's TIFF reader reports the upright size already.
         sideways = _orientation(image) in _SIDEWAYS_ORIENTATIONS and image.format != "TIFF"
     return (height, width) if sideways else (width, height)
 
 
-def find_images(folder: Path) -> Iterator[Path]:
+def find_images(folder: Path, suffixes: Set[str] = IMAGE_SUFFIXES) -> Iterator[Path]:
     """Yield the images below a folder in name order, passing over hidden files and folders."""
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(files):
-            if not name.startswith(".") and name[name.rfind(".") :].lower() in IMAGE_SUFFIXES:
+            if not name.startswith(".") and name[name.rfind(".") :].lower() in suffixes:
                 yield Path(parent, name)
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -12,14 +12,14 @@ from yoloship.errors import ImageError
 from yoloship.files import PathLike
 from yoloship.runtime.addresses import Live, parse_live, without_secrets
 from yoloship.runtime.frames import Frame
-from yoloship.runtime.images import IMAGE_SUFFIXES, load_image
+from yoloship.runtime.images import IMAGE_SUFFIXES, find_images, load_image
 
 DECODERS = min(8, os.cpu_count() or 1)
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts"}
     | {".ogv", ".ts", ".webm", ".wmv", ".264", ".265", ".h264", ".h265", ".hevc", ".mjpeg"}
 )
-_SUFFIXES = tuple(IMAGE_SUFFIXES | VIDEO_SUFFIXES)
+_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 
 Named = PathLike | int  # a file, a folder, a URL or a camera
 Sources = Named | Iterable[Named]
@@ -92,15 +92,6 @@ def _read(path: Path) -> Frame:
 def _files(named: Path) -> list[File]:
     if not named.is_dir():
         return [File(named, named.parent)]
-    if files := [File(path, named) for path in _walk(named)]:
+    if files := [File(path, named) for path in find_images(named, _SUFFIXES)]:
         return files
     raise ImageError(f"{named}: holds no images or videos ({' '.join(sorted(_SUFFIXES))}).")
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    """Images and videos in name order, passing over hidden files and folders."""
-    for parent, folders, files in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(files):
-            if not name.startswith(".") and name.lower().endswith(_SUFFIXES):
-                yield Path(parent, name)

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-import yaml
 from msgspec import Meta, Struct
 
 from yoloship.errors import YoloshipError
-from yoloship.files import PathLike, read_text
+from yoloship.files import PathLike
+from yoloship.runtime.foreign_yaml import read_yaml_tree
 
 MAX_RECIPE_BYTES = 1 << 16
 
@@ -130,10 +130,7 @@ def load_recipe(source: PathLike, overrides: Mapping[str, object]) -> Recipe:
     path, presets = Path(source), ", ".join(PRESETS)
     if not path.is_file():
         raise YoloshipError(f"Recipe {source}: neither a file nor one of {presets}.")
-    try:
-        settings = yaml.safe_load(read_text(path, YoloshipError, MAX_RECIPE_BYTES)) or {}
-    except (yaml.YAMLError, RecursionError) as error:
-        raise YoloshipError(f"{path}: not valid YAML: {error}") from error
+    settings = read_yaml_tree(path, YoloshipError, MAX_RECIPE_BYTES)[0] or {}
     if not isinstance(settings, dict):
         raise YoloshipError(f"{path}: expected lines of `setting: value`.")
     preset = settings.pop("preset", "auto")

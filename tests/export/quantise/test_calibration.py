@@ -64,7 +64,7 @@ def test_f12_calibration_is_reused_until_any_input_changes(
 
 def test_a_damaged_or_unwritable_cache_costs_only_time(float_onnx, photos, cache, monkeypatch):
     first = calibrated(float_onnx, images := [photos / "3.png"])
-    stored = cache / "calibration" / f"{first.key}.json"
+    (stored,) = (cache / "calibration").glob(f"{first.key}.*")
     stored.write_bytes(stored.read_bytes()[:99])
 
     assert calibrated(float_onnx, images) == first

@@ -13,8 +13,8 @@ from msgspec import Struct
 from tqdm import tqdm
 
 from yoloship import __version__
+from yoloship.cache import CacheFile
 from yoloship.errors import DataError, ModelError
-from yoloship.export.cache import cache_key, read_cached, write_cached
 from yoloship.export.onnx_builder import OnnxBuilder
 from yoloship.export.quantise.histogram import Histogram, Range
 from yoloship.export.quantise.topology import Topology
@@ -56,11 +56,11 @@ def calibrate(network: Topology, manifest: Manifest, images: Sequence[Path]) -> 
     """Images go through the letterbox that inference uses. The result is cached."""
     if not images:
         raise DataError("Calibration needs images: give a dataset or a folder with --data.")
-    key = cache_key(_inputs(network, manifest, images))
-    name = f"calibration/{key}.json"
-    if (cached := _parsed(read_cached(name))) and cached.key == key:
+    cache = CacheFile("calibration", _inputs(network, manifest, images))
+    key = cache.key
+    if stored := cache.read():
         log.info("Reusing the calibration on these %d images", len(images))
-        return cached
+        return msgspec.json.decode(stored, type=Calibration)
     log.info("Calibrating on %d images", len(images))
     values = [value for value in network.producer if value in network.shapes]
     session = open_session(_with_statistics(network, values), "The model", in_order=True)
@@ -75,16 +75,8 @@ def calibrate(network: Topology, manifest: Manifest, images: Sequence[Path]) -> 
     ranges = {value: histograms[value].best_range(network.activation(value)[1]) for value in values}
     ranges[network.input] = Range(0, 1, 1, 1)  # 255 steps hold the pixels exactly
     calibration = Calibration(key=key, canvas=manifest.canvas, images=len(images), ranges=ranges)
-    write_cached(name, msgspec.json.encode(calibration))
+    cache.write(msgspec.json.encode(calibration))
     return calibration
-
-
-def _parsed(text: str | bytes | None) -> Calibration | None:
-    try:
-        calibration = msgspec.json.decode(text or "", type=Calibration)
-    except msgspec.DecodeError:
-        return None
-    return calibration if calibration.format_version == FORMAT_VERSION else None
 
 
 def _inputs(network: Topology, manifest: Manifest, images: Sequence[Path]) -> Iterator[bytes | str]:
@@ -121,3 +113,11 @@ def _with_statistics(network: Topology, values: list[str]) -> onnx.ModelProto:
         for value in filter(values.__contains__, node.output):
             observe(value)
     return proto
+
+
+def _parsed(text: str | bytes | None) -> Calibration | None:
+    try:
+        calibration = msgspec.json.decode(text or "", type=Calibration)
+    except msgspec.DecodeError:
+        return None
+    return calibration if calibration.format_version == FORMAT_VERSION else None

@@ -1,6 +1,5 @@
 """Run a TensorRT plan on our CUDA stream."""
 
-import hashlib
 import logging
 import shlex
 import weakref
@@ -11,11 +10,11 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from yoloship.cache import CacheFile
 from yoloship.errors import DeviceError, ModelError
 from yoloship.extras import require
 from yoloship.runtime.artefacts import onnx_beside, read_manifest
 from yoloship.runtime.backends.checks import check_precision, check_shapes
-from yoloship.runtime.backends.kernel_cache import KernelCache
 from yoloship.runtime.backends.tensorrt_library import TensorRT, installed_flavours, load_tensorrt
 from yoloship.runtime.devices import Gpu, choose_gpu, driver_version
 from yoloship.runtime.gpu.interface import ALIGNMENT, Cuda, DeviceArray
@@ -59,8 +58,8 @@ class EngineNetwork:
         self._read_tensors(engine, manifest, path)
         self._objects = _Objects(runtime, engine)
         if self.backend == "tensorrt_rtx":
-            inputs = hashlib.sha256(plan).hexdigest(), library.version, str(gpu), driver_version()
-            self._kernels = KernelCache(*inputs)
+            inputs = plan, library.version, str(gpu), driver_version()
+            self._kernels = CacheFile("rtx-kernels", inputs)
             self._objects = _Objects(runtime, engine, *self._configure_rtx(engine))
 
         # TensorRT-RTX's capturable plans accept no other memory than ours. Every context shares
