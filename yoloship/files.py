@@ -11,6 +11,7 @@ from pathlib import Path
 from yoloship.errors import YoloshipError
 
 PathLike = str | os.PathLike[str]
+PARTIAL = ".partial"  # marks a file that is still being written
 
 
 @contextmanager
@@ -18,7 +19,7 @@ def staged(path: Path) -> Iterator[Path]:
     """Yield a temporary sibling of `path`, which replaces it only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # Same folder, so that the rename is atomic; same suffix, since readers dispatch on it.
-    temporary = path.with_name(f".{uuid.uuid4().hex[:12]}.partial{path.suffix}")
+    temporary = path.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL}{path.suffix}")
     try:
         yield temporary
         with temporary.open("r+b") as file:

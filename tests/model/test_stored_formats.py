@@ -1,21 +1,27 @@
 """Files of format version 1 keep opening. Never regenerate them: a new version gets a new folder.
 
 `model.safetensors` has seeded weights and one of every operator; `model.engine.json` is the
-manifest of its engine.
+manifest of its engine. `training_state.json` and `int8.onnx` come from a three-layer network.
 """
 
 import json
 from pathlib import Path
 
+import msgspec
 import numpy as np
+import onnx
 import pytest
 
 from tests.model import samples
-from yoloship.model.checkpoint import load_training_state
+from yoloship.export import export
+from yoloship.export.quantise.calibration import Calibration
+from yoloship.model.checkpoint import TrainingState, load_training_state, save_checkpoint
 from yoloship.model.importers.darknet_writer import write_darknet
 from yoloship.model.load import load_model
 from yoloship.runtime.manifest import BatchRange, Canvas, Level, Manifest
+from yoloship.runtime.onnx_file import metadata
 from yoloship.runtime.probe import probe_input
+from yoloship.train.folder import load_run
 
 STORED = Path(__file__).parents[1] / "stored/v1"
 LEVELS = (Level(4, ((6, 9.5),), 2, "squared"), Level(8, ((14, 11),), 1.05, "exp"))
@@ -79,3 +85,25 @@ def test_a_version_1_probe_still_fits_the_model_that_it_was_taken_from(engine_js
 
     values, probe = np.concatenate([raw.ravel() for raw in maps[:2]]), manifest.engine.probe
     np.testing.assert_allclose(values[list(probe.positions)], probe.values, rtol=0, atol=1e-4)
+
+
+def test_a_version_1_training_state_comes_back_whole(tmp_path):
+    stored = (STORED / "training_state.json").read_text()
+    model = load_model(STORED / "model.safetensors")
+    save_checkpoint(model, tmp_path / "last.safetensors", TrainingState(stored, {}))
+
+    _, record, _ = load_run(tmp_path)
+
+    assert_holds(json.loads(msgspec.json.encode(record)), json.loads(stored))
+
+
+def test_a_version_1_calibration_comes_back_whole_and_builds_an_engine(tmp_path):
+    proto = onnx.load(path := STORED / "int8.onnx")
+    stored = json.loads(metadata(proto)["yoloship.calibration"])
+
+    calibration = Calibration.stored_in(proto, path)
+    exported = export(path, "trt", out=tmp_path / "int8.engine")
+
+    assert stored["format_version"] == 1
+    assert_holds(json.loads(msgspec.json.encode(calibration)), stored)
+    assert (exported.manifest.precision, exported.manifest.target) == ("int8", "tensorrt")

@@ -201,3 +201,25 @@ def test_two_processes_under_torchrun_train_as_one_does(run, shapes, darknet_cfg
     for key, value in load_checkpoint(one.last).weights.items():
         np.testing.assert_allclose(two.weights[key], value, atol=1e-5, err_msg=key)
     assert record.history[-1].box_loss == pytest.approx(one.history[-1].box_loss, 1e-4)
+
+
+def test_f39_a_run_killed_while_it_writes_resumes_from_its_last_checkpoint(run, darknet_cfg):
+    last = run(model=darknet_cfg()).last
+    before = last.read_bytes()
+    # Past this limit the kernel kills the writer.
+    code = f"""
+import resource, signal
+from yoloship.train import train
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, ({len(before) // 2},) * 2)
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+train(None, None, {str(last.parent)!r}, resume=True, epochs=3, device="cpu")
+"""
+
+    killed = subprocess.run([sys.executable, "-B", "-c", code], capture_output=True)
+
+    assert killed.returncode == -signal.SIGXFSZ, killed.stderr
+    assert last.read_bytes() == before
+    assert list(last.parent.glob(".*partial*"))
+    assert len(run(model=darknet_cfg(), resume=True, epochs=3).history) == 3
+    assert not list(last.parent.glob(".*partial*"))

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from yoloship.data.records import Split
 from yoloship.errors import ModelError, YoloshipError
+from yoloship.files import PARTIAL
 from yoloship.model.checkpoint import (
     TrainingState,
     load_checkpoint,
@@ -118,6 +119,8 @@ def claimed(out: Path) -> Iterator[None]:
     except filelock.Timeout as error:
         raise YoloshipError(f"{out}: another run is writing here. Choose another --out.") from error
     try:
+        for leftover in out.glob(f".*{PARTIAL}.safetensors"):  # of a run that was killed as it wrote
+            leftover.unlink()
         yield
     finally:
         lock.release()
