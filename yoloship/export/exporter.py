@@ -10,7 +10,12 @@ from yoloship.errors import ModelError, YoloshipError
 from yoloship.export.destination import Format, destination
 from yoloship.export.engine import choose_builder
 from yoloship.export.half import convert_to_half, undo_half
+from yoloship.export.hosts import request, triton
+from yoloship.export.hosts.configs import files_beside
+from yoloship.export.hosts.layouts import append_host
+from yoloship.export.hosts.request import ExportLayout
 from yoloship.export.onnx_decode import append_decode
+from yoloship.export.onnx_source import OnnxSource
 from yoloship.export.proved import Exported, write_proved
 from yoloship.export.quantise.request import Quantiser, choose_quantiser
 from yoloship.export.sources import Source, open_source
@@ -18,7 +23,7 @@ from yoloship.export.verify import sample_images
 from yoloship.extras import require
 from yoloship.files import PathLike
 from yoloship.runtime.artefacts import artefact_kind
-from yoloship.runtime.manifest import BatchRange, Layout, Manifest, Precision, Size, Target
+from yoloship.runtime.manifest import BatchRange, Host, Layout, Manifest, Precision, Size, Target
 from yoloship.runtime.onnx_file import describe
 from yoloship.runtime.options import ModelOptions
 
@@ -32,7 +37,10 @@ def export(
     precision: Precision | None = None,
     size: Size | None = None,
     batch: int | str | None = None,
-    layout: Layout | None = None,
+    layout: ExportLayout | None = None,
+    conf: float | None = None,
+    iou: float | None = None,
+    max_detections: int | None = None,
     data: PathLike | None = None,
     images: PathLike | None = None,
     target: Target | None = None,
@@ -46,36 +54,49 @@ def export(
 
     The defaults are the trained size, batch 1, layout `heads`, and FP32 for ONNX or FP16 for an
     engine. `data` supplies the pictures that parity runs. INT8 and FP8 are calibrated on them for
-    `target`, and may lose at most `max_loss` AP (0.01).
+    `target`, and may lose at most `max_loss` AP (0.01). `conf`, `iou` and `max_detections` are
+    frozen into layout `nms`, which is also what a Triton repository holds.
     """
     choices = {
         "format": (format, Format),
         "precision": (precision, Precision),
-        "layout": (layout, Layout),
+        "layout": (layout, ExportLayout),
         "target": (target, Target),
     }
     for option, (value, allowed) in choices.items():
         if value not in (None, *get_args(allowed)):
             raise YoloshipError(f"Unknown {option} '{value}': use {', '.join(get_args(allowed))}.")
     options = ModelOptions(size, cfg, names, anchors)
-    path = destination(model, format, out)
+    frozen = conf, iou, max_detections
     if format in ("checkpoint", "darknet"):
+        path = destination(model, format, out)
         if artefact_kind(model) != "graph":
             raise ModelError(f"{model}: an exported network cannot go back to a weight file.")
-        if precision not in (None, "fp32") or batch or layout or target or max_loss is not None:
+        given = any(value is not None for value in (batch, layout, target, max_loss, *frozen))
+        if given or precision not in (None, "fp32"):
             raise YoloshipError(
-                "--precision, --batch, --layout, --target and --max-loss do not apply to "
-                f"--format {format}."
+                "--precision, --batch, --layout, --target, --max-loss and NMS thresholds "
+                f"do not apply to --format {format}."
             )
         write_weights = require("yoloship.export.weight_files").write_weights
         exported = Exported(path, write_weights(model, options, path), None)
     else:
         if engine := format == "trt":
             choose_builder()  # fail before the slow steps
+        if (served := format == "triton") and layout not in (None, "nms"):
+            raise YoloshipError("A Triton repository returns final boxes: its layout is nms.")
         pictures = sample_images(data, images)
         source = open_source(model, options)
-        was = source.manifest.precision
-        precision = precision or ("fp16" if engine and was == "fp32" else was)
+        was = source.manifest
+        precision = precision or ("fp16" if engine and was.precision == "fp32" else was.precision)
+        earlier = source.host if isinstance(source, OnnxSource) else None
+        host = request.choose_host("nms" if served else layout, earlier, was, *frozen)
+        if host:
+            if engine:
+                request.check_engine(host)
+            target = request.host_target(host, precision, target)
+            batch = request.host_batch(host, source, batch, served=served)
+        path = destination(model, format, out, host)
         quantiser = choose_quantiser(
             source,
             precision,
@@ -85,12 +106,17 @@ def export(
             images=images,
             max_loss=max_loss,
         )
-        proto, manifest = shaped_onnx(source, precision, batch, layout, quantiser)
-        exported = write_proved(proto, manifest, source, pictures, path)
+        plain = layout if layout == "heads" or layout == "decoded" else None
+        proto, manifest = shaped_onnx(source, precision, batch, plain, quantiser, host)
+        side_files = triton.repository_files if served else files_beside
+        exported = write_proved(proto, manifest, source, pictures, path, side_files)
         log.info("%s", exported.parity)
         if manifest.quantisation:
             log.info("%s %s", precision, manifest.quantisation)
-    log.info("Wrote %s", path)
+    for written in (path, *exported.side_files):
+        log.info("Wrote %s", written)
+    if format == "triton":
+        log.info("%s", triton.how_to_serve(path, exported.manifest))
     return exported
 
 
@@ -100,13 +126,15 @@ def shaped_onnx(
     batch: int | str | None,
     layout: Layout | None,
     quantiser: Quantiser | None = None,
+    host: Host | None = None,
 ) -> tuple[onnx.ModelProto, Manifest]:
     """The source as ONNX, with whatever is asked for changed. INT8 and FP8 need a `quantiser`."""
     was = source.manifest
     manifest = replace(
         was,
         precision=precision or was.precision,
-        layout=layout or was.layout,
+        layout="decoded" if host else layout or was.layout,
+        host=host,
         batch=was.batch if batch is None else BatchRange.parse(batch),
     )
     if source.fixed_batch and manifest.batch != was.batch:
@@ -126,4 +154,6 @@ def shaped_onnx(
     if manifest.holds_fp16:
         convert_to_half(proto)
     describe(proto, manifest)
+    if host:  # last, so that it stays FP32 and can be taken off again
+        append_host(proto, manifest)
     return proto, manifest

@@ -25,6 +25,8 @@ class OnnxSource:
         self._path = path
         self._proto, manifest = open_onnx(path, options)
         origin = manifest.source_sha256 or sha256_of(path)
+        self.host = manifest.host  # a default for the export; the source is the network inside
+        manifest = msgspec.structs.replace(manifest, host=None)
         self.manifest = msgspec.structs.replace(manifest, source_sha256=origin)
         self._untidy = not manifest.source_sha256
         self.fixed_batch = not manifest.levels and not manifest.batch.dynamic

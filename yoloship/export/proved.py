@@ -2,6 +2,7 @@
 
 import logging
 import os
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,8 @@ import onnx
 
 from yoloship.errors import ParityError
 from yoloship.export.engine import build_plan, choose_builder, plan_built_earlier, targets_of
+from yoloship.export.hosts.configs import files_beside
+from yoloship.export.hosts.side_files import Generator, plan_side_files
 from yoloship.export.report import ParityReport, Stage
 from yoloship.export.sources import Source
 from yoloship.export.verifier import Verifier
@@ -25,13 +28,32 @@ class Exported(NamedTuple):
     path: Path
     manifest: Manifest
     parity: ParityReport | None  # None for weight files, which are read back and compared exactly
+    side_files: tuple[Path, ...] = ()  # a host's config and labels
 
 
 def write_proved(
-    proto: onnx.ModelProto, manifest: Manifest, source: Source, pictures: list[Path], path: Path
+    proto: onnx.ModelProto,
+    manifest: Manifest,
+    source: Source,
+    pictures: list[Path],
+    path: Path,
+    side_files: Generator = files_beside,
 ) -> Exported:
+    sides = plan_side_files(side_files, path, manifest)
     write = _write_engine if artefact_kind(path) == "engine" else _write_onnx
-    return write(proto, manifest, _Proof(source, pictures), path)
+    exported = write(proto, manifest, _Proof(source, pictures), path, sides.new)
+    for stale in sides.stale:
+        stale.unlink()
+    return exported._replace(side_files=tuple(sides.new))
+
+
+def _stage(files: ExitStack, contents: dict[Path, bytes]) -> None:
+    """Write files that get their names when `files` closes without an error."""
+    for path, content in contents.items():
+        with files.enter_context(staged(path)).open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # a full disk must show before any is renamed
 
 
 class _Proof:
@@ -53,16 +75,32 @@ class _Proof:
 
 
 def _write_onnx(
-    proto: onnx.ModelProto, manifest: Manifest, proof: _Proof, target: Path
+    proto: onnx.ModelProto,
+    manifest: Manifest,
+    proof: _Proof,
+    target: Path,
+    sides: dict[Path, bytes],
 ) -> Exported:
-    with staged(target) as temporary:
-        temporary.write_bytes(proto.SerializeToString())
+    if not sides:
+        with staged(target) as temporary:
+            temporary.write_bytes(proto.SerializeToString())
+            proof.require(proof.verifier.onnx_stage(temporary, target))
+        return Exported(target, manifest, proof.report)
+    # Proved elsewhere: a failure must not leave even an empty folder, which stops Triton starting.
+    with tempfile.TemporaryDirectory() as folder:
+        (temporary := Path(folder, "model.onnx")).write_bytes(content := proto.SerializeToString())
         proof.require(proof.verifier.onnx_stage(temporary, target))
+    with ExitStack() as files:
+        _stage(files, sides | {target: content})
     return Exported(target, manifest, proof.report)
 
 
 def _write_engine(
-    proto: onnx.ModelProto, manifest: Manifest, proof: _Proof, target: Path
+    proto: onnx.ModelProto,
+    manifest: Manifest,
+    proof: _Proof,
+    target: Path,
+    sides: dict[Path, bytes],
 ) -> Exported:
     library = choose_builder()
     with ExitStack() as files:
@@ -92,6 +130,7 @@ def _write_engine(
         record = msgspec.structs.replace(record, ran=stage.status == "passed")
         manifest = msgspec.structs.replace(manifest, engine=record)
         described.write_bytes(msgspec.json.format(manifest.to_json().encode()))
+        _stage(files, sides)
         for path in (origin, plan, described):  # a full disk must show before any is renamed
             with path.open("r+b") as file:
                 os.fsync(file.fileno())

@@ -11,6 +11,7 @@ from yoloship.errors import ModelError
 from yoloship.export import divergence
 from yoloship.export.compare import Outputs, count_boxes, measure
 from yoloship.export.engine import can_run
+from yoloship.export.hosts.proof import HostedNetwork
 from yoloship.export.quantise.proof import QuantisedProof
 from yoloship.export.report import Errors, Stage
 from yoloship.export.sources import Source
@@ -73,10 +74,16 @@ class Verifier:
             self._quantised[manifest.precision, manifest.quantisation] = proof
             if layer := proof.first_changed_layer():
                 return Stage("onnx", "failed", str(label), None, None, None, layer, _OTHER_WEIGHTS)
-        pipeline = HostPipeline(CpuNetwork(proto, manifest, label))
+        hosted = HostedNetwork(path, manifest, label) if manifest.host else None
+        pipeline = HostPipeline(hosted or CpuNetwork(proto, manifest, label))
         # Two sizes show that nothing holds the batch size; large ones would only take longer.
         sizes = {manifest.batch.min, min(manifest.batch.min + 1, manifest.batch.max)}
         stage = self._judge("onnx", label, *self._run_batches(pipeline, sizes))
+        if hosted and stage.status == "passed":
+            verb = "follow" if hosted.faithful else "do not follow"
+            reason = f"the outputs of layout {manifest.host} {verb} from its boxes"
+            status = "passed" if hosted.faithful else "failed"
+            stage = msgspec.structs.replace(stage, status=status, reason=reason)
         if manifest.quantisation:
             return stage
         if layer := divergence.first_changed_weight(proto, source):
@@ -96,6 +103,9 @@ class Verifier:
     def engine_stage(self, path: Path, manifest: Manifest, label: Path) -> Stage:
         if reason := self._other_rules(manifest):
             return Stage("engine", "failed", str(label), reason=reason)
+        if manifest.host:
+            reason = f"yoloship runs no engine in layout {manifest.host.layout}"
+            return Stage("engine", "built, not run", str(label), reason=reason)
         gpu = first_gpu()
         flavours = [manifest.engine.builder] if manifest.engine else installed_flavours()
         if not (gpu and flavours and can_run(flavours[0], gpu, manifest.precision)):

@@ -57,7 +57,10 @@ def read_manifest(path: PathLike, options: ModelOptions = NO_OPTIONS) -> Manifes
 
 
 def open_onnx(path: Path, options: ModelOptions = NO_OPTIONS) -> tuple["onnx.ModelProto", Manifest]:
-    """Read one of our ONNX files, or adopt another tool's."""
+    """Read one of our ONNX files, or adopt another tool's.
+
+    A file in a host layout comes back as the `decoded` network inside it.
+    """
     from yoloship.runtime import onnx_file
 
     proto = onnx_file.read_onnx(path)
@@ -67,7 +70,9 @@ def open_onnx(path: Path, options: ModelOptions = NO_OPTIONS) -> tuple["onnx.Mod
         return adopt(path, options)
     # Raw maps come from convolutions alone, which take any size; decoding has a fixed grid.
     manifest = _with_options(stored, options, path, resizable=stored.layout == "heads")
-    if manifest != stored:
+    if stored.host:
+        onnx_file.remove_host(proto, path)
+    if stored.host or manifest != stored:
         onnx_file.describe(proto, manifest)
     return proto, manifest
 

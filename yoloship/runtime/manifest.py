@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 METADATA_KEY = "yoloship.manifest"
 MAX_CANVAS_SIDE = 8192
 MAX_BATCH = 1024
+TOP_K_LIMIT = 3840  # TensorRT's; also how many boxes enter the NMS inside a graph
 BOX_FIELDS = 5  # x, y, width, height, objectness; the classes follow
 
 Precision = Literal["fp32", "fp16", "int8", "fp8"]
@@ -23,6 +24,7 @@ QUANTISED: tuple[Precision, ...] = ("int8", "fp8")
 Target = Literal["cpu", "tensorrt"]  # whose kernels the Q/DQ nodes are placed for
 Norm = Literal["max", "rms"]
 Layout = Literal["heads", "decoded"]
+HostLayout = Literal["nms", "deepstream", "frigate"]
 Positive = Annotated[int, Meta(gt=0)]
 
 
@@ -164,6 +166,39 @@ class EngineRecord(Struct, frozen=True):
     probe: Probe
 
 
+class FrozenNms(Struct, frozen=True):
+    """The thresholds of an NMS inside the graph."""
+
+    conf: Annotated[float, Meta(ge=0, le=1)]
+    iou: Annotated[float, Meta(ge=0, le=1)]
+    max_detections: Annotated[int, Meta(gt=0, le=TOP_K_LIMIT)]
+
+
+class Host(Struct, frozen=True):
+    """The last step of a file for another host, which starts from the `decoded` table."""
+
+    layout: HostLayout
+    nms: FrozenNms | None = None
+
+    def __post_init__(self) -> None:
+        if (self.layout == "nms") != (self.nms is not None):
+            raise ModelError("Layout nms, and no other, has frozen thresholds.")
+
+    def __str__(self) -> str:
+        if nms := self.nms:
+            return f"nms (conf {nms.conf:g}, IoU {nms.iou:g}, at most {nms.max_detections} boxes)"
+        return self.layout
+
+    def check_conf(self, conf: float) -> None:
+        """Boxes that the file's host can never see must not be reported, or scored, as its own."""
+        if self.nms and conf < self.nms.conf * (1 - 1e-6):  # `conf` may be rounded to float32
+            raise ModelError(
+                f"This model has conf {self.nms.conf:g} frozen in its graph, above the {conf:g} "
+                f"asked for. Use conf {self.nms.conf:g} or more, or the model that it was exported "
+                "from, or export it again with a lower --conf."
+            )
+
+
 class Manifest(Struct, frozen=True, kw_only=True):
     """Everything needed to feed a network and read its outputs."""
 
@@ -181,7 +216,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     eval_iou: float = 0.65  # the NMS threshold that this family's published AP uses
     precision: Precision = "fp32"
     quantisation: Quantisation | None = None  # for int8 and fp8
-    layout: Layout = "heads"
+    layout: Layout = "heads"  # of the tensors that yoloship reads
+    host: Host | None = None  # what the file gives instead, from those tensors
     batch: BatchRange = BatchRange()
     source_sha256: str = ""  # of the weights that the artefact was exported from
     engine: EngineRecord | None = None
@@ -244,6 +280,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
                     f"({FORMAT_VERSION}). Upgrade yoloship."
                 )
             return msgspec.json.decode(text, type=cls)
+        except RecursionError as error:
+            raise ModelError(f"{origin}: unusable manifest: it is nested too deeply.") from error
         except (msgspec.DecodeError, ModelError) as error:
             raise ModelError(f"{origin}: unusable manifest: {error}") from error
 

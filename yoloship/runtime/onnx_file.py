@@ -1,5 +1,6 @@
 """An ONNX file's self-description: its manifest and its input and output shapes."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,11 @@ from onnx import TensorProto, numpy_helper
 
 from yoloship.errors import ModelError
 from yoloship.runtime.manifest import METADATA_KEY, Manifest
+
+# A host layout wraps the network in nodes and constants that all carry this prefix.
+HOST_PREFIX = "yoloship.host/"
+HOST_INPUT, HOST_TABLE = HOST_PREFIX + "input", HOST_PREFIX + "decoded"
+SHADOWED_SUFFIX = "/yoloship.network"  # on a value whose own name the host needs
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
@@ -46,6 +52,32 @@ def describe(proto: onnx.ModelProto, manifest: Manifest) -> None:
         value.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtype, [batch, *shape]))
     del proto.graph.value_info[:]
     set_metadata(proto, METADATA_KEY, manifest.to_json())
+
+
+def rename_values(graph: onnx.GraphProto, rename: Callable[[str], str]) -> None:
+    for values in (graph.input, graph.output, graph.value_info, graph.initializer):
+        for value in values:
+            value.name = rename(value.name)
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [rename(name) for name in names]
+
+
+def remove_host(proto: onnx.ModelProto, origin: object) -> None:
+    """Edit a file in a host layout back to its `decoded` network, which `describe` then shapes."""
+    graph = proto.graph
+    ends = {node.name: node for node in graph.node if node.name in (HOST_INPUT, HOST_TABLE)}
+    if len(ends) != 2 or not all(node.input and node.output for node in ends.values()):
+        raise ModelError(f"{origin}: another tool has rewritten its graph. Use the original file.")
+    names = ends[HOST_INPUT].output[0], ends[HOST_TABLE].input[0]
+    for values, name in zip((graph.input, graph.output), names, strict=True):
+        del values[:]
+        values.append(onnx.helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+    for entries in (graph.node, graph.initializer):
+        for index in reversed(range(len(entries))):
+            if entries[index].name.startswith(HOST_PREFIX):
+                del entries[index]
+    rename_values(graph, lambda name: name.removesuffix(SHADOWED_SUFFIX))
 
 
 def restore_float(proto: onnx.ModelProto) -> None:
