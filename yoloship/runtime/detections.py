@@ -56,6 +56,8 @@ class Settings:
         if isinstance(self.classes, tuple):
             wanted = [index for key in self.classes for index in _class_ids(key, names)]
             floors[np.setdiff1d(np.arange(len(names)), wanted)] = 1
+        if manifest.host:
+            manifest.host.check_conf(floors.min())
         return floors
 
     @classmethod

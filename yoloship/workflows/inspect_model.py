@@ -103,9 +103,8 @@ class ModelReport:
             rule = f"{level.size_rule} sizes, centre scale {level.scale_xy:g}"
             facts.append((f"stride {level.stride}", f"anchors {anchors} ({rule})"))
         if self.format in ("ONNX", "TensorRT engine"):
-            facts.append(
-                ("form", f"{manifest.precision}, {manifest.layout}, batch {manifest.batch}")
-            )
+            layout = manifest.host or manifest.layout
+            facts.append(("form", f"{manifest.precision}, {layout}, batch {manifest.batch}"))
         if engine := manifest.engine:
             state = "run" if engine.ran else "built, not run"
             facts.append(

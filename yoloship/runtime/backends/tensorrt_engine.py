@@ -30,6 +30,11 @@ def open_pipeline(
 ) -> Pipeline:
     manifest = read_manifest(path, options)
     check_precision(manifest, precision, path)
+    if manifest.host:
+        raise ModelError(
+            f"{path}: layout {manifest.host.layout} is for other programs. Here, use "
+            f"{options.manifest or onnx_beside(path)}, or export that with --layout decoded."
+        )
     if (gpu := choose_gpu(device)) is None:
         raise DeviceError(
             f"{path}: an engine runs only on an NVIDIA GPU, with the `cuda` extra installed. "
