@@ -1,7 +1,7 @@
 """The whole GPU pipeline behind `Detector`, against the CPU pipeline."""
 
 import gc
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -200,3 +200,25 @@ def test_f26_a_pipeline_dropped_without_closing_frees_everything(rig, model):
 
     assert rig.cuda.closed
     assert not rig.cuda.memory
+
+
+@double_only
+def test_no_network_loads_and_no_garbage_is_freed_during_a_capture(rig, open_detector, model):
+    detector, other, capture, seen = open_detector(), type(rig)(), rig.cuda.capture, []
+
+    def capture_while_another_loads(enqueue):
+        loading = pool.submit(
+            gpu_pipeline.GpuPipeline, other.cuda, lambda _: other.model_network(model)
+        )
+        seen.append((loading, wait([loading], timeout=0.5).done, gc.isenabled()))
+        return capture(enqueue)
+
+    rig.cuda.capture = capture_while_another_loads
+    with ThreadPoolExecutor(1) as pool:
+        detector(picture(0), conf=1)
+
+    ((loading, done, collecting),) = seen
+    loading.result().close()
+    assert not done
+    assert not collecting
+    assert gc.isenabled()

@@ -11,6 +11,7 @@ import numpy as np
 from yoloship.runtime.decode import Floats
 from yoloship.runtime.detections import Detections, Settings
 from yoloship.runtime.devices import Gpu
+from yoloship.runtime.gpu.exclusive import exclusive
 from yoloship.runtime.gpu.interface import Cuda, DeviceNetwork
 from yoloship.runtime.gpu.memory import Block
 from yoloship.runtime.gpu.plan import Plan
@@ -33,7 +34,7 @@ class GpuPipeline:
     def __init__(
         self, cuda: Cuda, load: Callable[[Cuda], DeviceNetwork], *, graphs: bool = True
     ) -> None:
-        with cuda.current():
+        with exclusive(), cuda.current():
             try:
                 self._network = load(cuda)
             except BaseException:
@@ -119,7 +120,7 @@ class GpuPipeline:
 def _release(
     cuda: Cuda, plans: dict[Capacity, Plan], preprocess: Preprocess, network: list[DeviceNetwork]
 ) -> None:
-    with cuda.current():
+    with exclusive(), cuda.current():
         while plans:
             plans.popitem()[1].close()
         preprocess.close()

@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from yoloship.runtime.detections import Settings
+from yoloship.runtime.gpu.exclusive import exclusive
 from yoloship.runtime.gpu.interface import Cuda, DeviceNetwork, Slot
 from yoloship.runtime.gpu.memory import Block, Spec
 from yoloship.runtime.gpu.postprocess import Capacity, Postprocess
 
 
 class Plan:
+    @exclusive()
     def __init__(
         self, cuda: Cuda, network: DeviceNetwork, capacity: Capacity, *, graphs: bool
     ) -> None:
@@ -28,10 +30,8 @@ class Plan:
             self.postprocess = Postprocess(cuda, manifest, self.outputs, capacity, self._allocate)
             cuda.zero(self.input)  # a partial batch leaves rows unwritten
             self._slot = network.bind(self.input, self.outputs, cuda.stream)
-            # Compiling, tuning and allocating happen in a first run; a capture forbids them.
             self.postprocess.configure(Settings(conf=1))
-            self._enqueue_all()
-            cuda.synchronize()
+            self._warm_up()
             if graphs and self._slot.capturable:
                 self._graph = cuda.capture(self._enqueue_all)
         except BaseException:
@@ -53,13 +53,16 @@ class Plan:
         if self._graph is None:
             return self._parts()
         if not self._step_graphs:
-            self._step_graphs = {
-                name: self._cuda.capture(part) for name, part in self._parts().items()
-            }
+            with exclusive():
+                self._warm_up()  # PyTorch keeps cuDNN's tuning for each thread
+                self._step_graphs = {
+                    name: self._cuda.capture(part) for name, part in self._parts().items()
+                }
         return {
             name: partial(self._cuda.replay, graph) for name, graph in self._step_graphs.items()
         }
 
+    @exclusive()
     def close(self) -> None:
         self._cuda.synchronize()
         for graph in (self._graph, *self._step_graphs.values()):
@@ -80,6 +83,11 @@ class Plan:
     def _enqueue_all(self) -> None:
         for part in self._parts().values():
             part()
+
+    def _warm_up(self) -> None:
+        """Compiling, tuning and allocating happen in a first run; a capture forbids them."""
+        self._enqueue_all()
+        self._cuda.synchronize()
 
     def _allocate(self, specs: Sequence[Spec], *, mirrored: bool = False) -> Block:
         self._blocks.append(Block(self._cuda, specs, mirrored=mirrored))
