@@ -9,7 +9,8 @@ from tests.support import manifest_of
 from yoloship.errors import ModelError, YoloshipError
 from yoloship.files import sha256_of
 from yoloship.runtime.artefacts import artefact_kind, manifest_beside, read_manifest
-from yoloship.runtime.manifest import BatchRange, Canvas, EngineRecord, Level, Manifest, Probe
+from yoloship.runtime.export_records import EngineRecord, Probe
+from yoloship.runtime.manifest import BatchRange, Canvas, Level, Manifest
 from yoloship.runtime.options import ModelOptions
 
 VERSION_1 = """{"format_version": 1, "architecture": "yolov7-tiny", "names": ["cat", "犬"],

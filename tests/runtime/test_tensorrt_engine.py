@@ -19,7 +19,8 @@ from yoloship.runtime import devices
 from yoloship.runtime.artefacts import manifest_beside, onnx_beside, read_manifest
 from yoloship.runtime.backends import tensorrt_engine, tensorrt_library
 from yoloship.runtime.detections import Settings
-from yoloship.runtime.manifest import EngineRecord, Level
+from yoloship.runtime.export_records import EngineRecord
+from yoloship.runtime.manifest import Level
 from yoloship.runtime.probe import make_probe, probe_input
 
 VERSIONS = {"tensorrt": "10.3.0", "tensorrt_rtx": "1.7.1"}

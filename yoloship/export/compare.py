@@ -8,7 +8,8 @@ from yoloship.export.report import UNBOUNDED, BoxCounts, Errors
 from yoloship.runtime import formulas
 from yoloship.runtime.decode import OBJECTNESS, Floats, decode, decode_all
 from yoloship.runtime.detections import Settings
-from yoloship.runtime.manifest import BOX_FIELDS, Manifest, Norm
+from yoloship.runtime.export_records import Norm
+from yoloship.runtime.manifest import BOX_FIELDS, Manifest
 from yoloship.runtime.nms import nms
 from yoloship.runtime.probe import relative_error
 

@@ -7,7 +7,7 @@ from yoloship.errors import ModelError, YoloshipError
 from yoloship.export.hosts.triton import DEFAULT_REPOSITORY, model_path
 from yoloship.files import PathLike
 from yoloship.runtime.artefacts import ENGINE_SUFFIXES, manifest_beside
-from yoloship.runtime.manifest import Host
+from yoloship.runtime.export_records import Host
 from yoloship.runtime.onnx_file import read_onnx, stored_manifest
 
 Format = Literal["onnx", "trt", "triton", "checkpoint", "darknet"]

@@ -23,7 +23,8 @@ from yoloship.export.verify import sample_images
 from yoloship.extras import require
 from yoloship.files import PathLike
 from yoloship.runtime.artefacts import artefact_kind
-from yoloship.runtime.manifest import BatchRange, Host, Layout, Manifest, Precision, Size, Target
+from yoloship.runtime.export_records import Host, Target
+from yoloship.runtime.manifest import BatchRange, Layout, Manifest, Precision, Size
 from yoloship.runtime.onnx_file import describe
 from yoloship.runtime.options import ModelOptions
 

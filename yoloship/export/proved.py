@@ -19,7 +19,8 @@ from yoloship.export.sources import Source
 from yoloship.export.verifier import Verifier
 from yoloship.files import sha256_of, staged
 from yoloship.runtime.artefacts import artefact_kind, manifest_beside, onnx_beside
-from yoloship.runtime.manifest import EngineRecord, Manifest
+from yoloship.runtime.export_records import EngineRecord
+from yoloship.runtime.manifest import Manifest
 
 log = logging.getLogger(__name__)
 

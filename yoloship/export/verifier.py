@@ -21,9 +21,10 @@ from yoloship.runtime.backends.tensorrt_engine import open_plan
 from yoloship.runtime.backends.tensorrt_library import installed_flavours
 from yoloship.runtime.decode import Floats
 from yoloship.runtime.devices import first_gpu
+from yoloship.runtime.export_records import Norm, Probe
 from yoloship.runtime.images import load_image
 from yoloship.runtime.letterbox import letterbox_batch
-from yoloship.runtime.manifest import Manifest, Norm, Probe
+from yoloship.runtime.manifest import Manifest
 from yoloship.runtime.pipeline import HostNetwork, HostPipeline, Pipeline
 from yoloship.runtime.probe import make_probe, probe_input, structured_picture
 

@@ -4,9 +4,10 @@ import numpy as np
 
 from yoloship.errors import ParityError
 from yoloship.runtime.decode import Floats
+from yoloship.runtime.export_records import Norm, Probe
 from yoloship.runtime.images import Pixels
 from yoloship.runtime.letterbox import letterbox_batch
-from yoloship.runtime.manifest import Canvas, Manifest, Norm, Probe
+from yoloship.runtime.manifest import Canvas, Manifest
 from yoloship.runtime.pipeline import Pipeline
 
 PROBE_VALUES = 128

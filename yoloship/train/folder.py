@@ -20,6 +20,7 @@ from yoloship.model.checkpoint import (
     save_checkpoint,
 )
 from yoloship.model.graph import Model
+from yoloship.runtime.stored import read_record
 from yoloship.train.recipe import Recipe
 from yoloship.train.trainer import Counters
 
@@ -119,7 +120,9 @@ def claimed(out: Path) -> Iterator[None]:
     except filelock.Timeout as error:
         raise YoloshipError(f"{out}: another run is writing here. Choose another --out.") from error
     try:
-        for leftover in out.glob(f".*{PARTIAL}.safetensors"):  # of a run that was killed as it wrote
+        for leftover in out.glob(
+            f".*{PARTIAL}.safetensors"
+        ):  # of a run that was killed as it wrote
             leftover.unlink()
         yield
     finally:
@@ -136,15 +139,5 @@ def load_run(out: Path) -> tuple[Model, Record, dict[str, np.ndarray]]:
         raise YoloshipError(f"{path}: no such file, so there is no run to resume.")
     if (state := load_training_state(path)) is None:
         raise ModelError(f"{path}: it holds no training state. Give it as --model to start anew.")
-    try:
-        version = msgspec.json.decode(state.json, type=_Versioned).format_version
-        if version > FORMAT_VERSION:
-            raise ModelError(f"{path}: its training state has format {version}. Upgrade yoloship.")
-        record = msgspec.json.decode(state.json, type=Record)
-    except msgspec.DecodeError as error:
-        raise ModelError(f"{path}: damaged training state: {error}") from error
+    record = read_record(state.json, Record, FORMAT_VERSION, f"{path}: unusable training state")
     return load_checkpoint(path), record, state.tensors
-
-
-class _Versioned(Struct):
-    format_version: int

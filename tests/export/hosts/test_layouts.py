@@ -18,8 +18,9 @@ from yoloship.export import export, exporter, parity
 from yoloship.export.engine import build_plan
 from yoloship.runtime.artefacts import open_onnx, read_manifest
 from yoloship.runtime.backends.tensorrt_library import installed_flavours
+from yoloship.runtime.export_records import TOP_K_LIMIT, FrozenNms, Host
 from yoloship.runtime.images import load_image
-from yoloship.runtime.manifest import TOP_K_LIMIT, FrozenNms, Host, Manifest
+from yoloship.runtime.manifest import Manifest
 from yoloship.workflows import inspect
 
 LAYOUTS = ["nms", "deepstream", "frigate"]

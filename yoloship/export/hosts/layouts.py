@@ -13,7 +13,8 @@ from onnx import TensorProto, helper
 from yoloship.errors import ModelError
 from yoloship.export.onnx_builder import OnnxBuilder
 from yoloship.runtime.decode import OBJECTNESS
-from yoloship.runtime.manifest import BOX_FIELDS, TOP_K_LIMIT, FrozenNms, Manifest
+from yoloship.runtime.export_records import TOP_K_LIMIT, FrozenNms
+from yoloship.runtime.manifest import BOX_FIELDS, Manifest
 from yoloship.runtime.onnx_file import (
     HOST_INPUT,
     HOST_PREFIX,

@@ -18,7 +18,8 @@ from yoloship.runtime import formulas
 from yoloship.runtime.backends.onnx_runtime import CpuNetwork, open_session
 from yoloship.runtime.decode import OBJECTNESS, Floats, decode
 from yoloship.runtime.detections import Settings
-from yoloship.runtime.manifest import BOX_FIELDS, TOP_K_LIMIT, FrozenNms, Host, Manifest
+from yoloship.runtime.export_records import TOP_K_LIMIT, FrozenNms, Host
+from yoloship.runtime.manifest import BOX_FIELDS, Manifest
 from yoloship.runtime.nms import nms
 from yoloship.runtime.onnx_file import HOST_INPUT, HOST_PREFIX, HOST_TABLE, read_onnx
 

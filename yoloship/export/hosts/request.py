@@ -8,18 +8,8 @@ from yoloship.export.engine import choose_builder
 from yoloship.export.sources import Source
 from yoloship.extras import install_command
 from yoloship.runtime.detections import Settings
-from yoloship.runtime.manifest import (
-    QUANTISED,
-    TOP_K_LIMIT,
-    BatchRange,
-    FrozenNms,
-    Host,
-    HostLayout,
-    Layout,
-    Manifest,
-    Precision,
-    Target,
-)
+from yoloship.runtime.export_records import TOP_K_LIMIT, FrozenNms, Host, HostLayout, Target
+from yoloship.runtime.manifest import QUANTISED, BatchRange, Layout, Manifest, Precision
 
 ExportLayout = Literal[Layout, HostLayout]
 DEFAULT_NMS = FrozenNms(Settings.conf, Settings.iou, 100)  # 100 rows, as YOLOv7's clients expect

@@ -12,7 +12,8 @@ from yoloship.export.quantise.calibration import Calibration
 from yoloship.export.quantise.qdq import dequantised, quantised
 from yoloship.export.quantise.topology import Topology
 from yoloship.runtime.backends.onnx_runtime import CpuNetwork
-from yoloship.runtime.manifest import Manifest, Precision, Quantisation, Target
+from yoloship.runtime.export_records import Quantisation, Target
+from yoloship.runtime.manifest import Manifest, Precision
 from yoloship.runtime.onnx_file import describe
 
 MIN_OPSET, MIN_IR_VERSION = 19, 9  # for FP8, and for FP16 scales

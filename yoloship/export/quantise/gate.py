@@ -13,7 +13,7 @@ from yoloship.data.records import Sample, Split
 from yoloship.errors import DataError
 from yoloship.export.quantise.samples import Samples
 from yoloship.runtime.detections import Detections, Settings
-from yoloship.runtime.manifest import GateResult
+from yoloship.runtime.export_records import GateResult
 from yoloship.runtime.pipeline import HostNetwork, HostPipeline
 
 MIN_AP = 0.05  # under this, the labels cannot tell a broken model from the float one

@@ -16,7 +16,8 @@ from yoloship.export.quantise.calibration import Calibration
 from yoloship.export.quantise.formats import Grid
 from yoloship.export.quantise.histogram import Range
 from yoloship.export.quantise.topology import Topology, attribute
-from yoloship.runtime.manifest import Precision, Target
+from yoloship.runtime.export_records import Target
+from yoloship.runtime.manifest import Precision
 
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 _BARRIER, _WIDENED = "/barrier", "/widened"

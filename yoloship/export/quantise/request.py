@@ -13,7 +13,8 @@ from yoloship.export.quantise.samples import choose_samples
 from yoloship.export.sources import Source
 from yoloship.extras import require
 from yoloship.files import PathLike
-from yoloship.runtime.manifest import QUANTISED, Manifest, Precision, Quantisation, Target
+from yoloship.runtime.export_records import Quantisation, Target
+from yoloship.runtime.manifest import QUANTISED, Manifest, Precision
 
 DEFAULT_MAX_LOSS = 0.01
 

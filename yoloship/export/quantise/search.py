@@ -14,7 +14,8 @@ from yoloship.export.quantise.gate import Gate
 from yoloship.export.quantise.samples import Samples
 from yoloship.export.quantise.sensitivity import most_sensitive_first
 from yoloship.runtime.backends.onnx_runtime import CpuNetwork
-from yoloship.runtime.manifest import GateResult, Manifest, Precision, Quantisation, Target
+from yoloship.runtime.export_records import GateResult, Quantisation, Target
+from yoloship.runtime.manifest import Manifest, Precision
 
 log = logging.getLogger(__name__)
 

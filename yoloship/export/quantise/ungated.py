@@ -12,7 +12,8 @@ from yoloship.export.quantise.candidates import Candidate, float_network
 from yoloship.export.sources import open_source
 from yoloship.files import PathLike
 from yoloship.runtime.artefacts import artefact_kind
-from yoloship.runtime.manifest import Manifest, Precision, Quantisation, Target
+from yoloship.runtime.export_records import Quantisation, Target
+from yoloship.runtime.manifest import Manifest, Precision
 from yoloship.runtime.options import NO_OPTIONS
 
 
