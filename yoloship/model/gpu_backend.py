@@ -4,7 +4,7 @@ import logging
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import numpy as np
@@ -70,6 +70,20 @@ def _run_module(module: Network, images: Tensor, outputs: Sequence[Tensor]) -> N
         output.copy_(raw)
 
 
+@contextmanager
+def exact_tuned_cudnn() -> Iterator[None]:
+    """`cudnn.flags` would raise in a program that sets PyTorch 2.9's `fp32_precision`."""
+    cudnn = torch.backends.cudnn
+    conv = getattr(cudnn, "conv", None)
+    no_tf32 = (cudnn, "allow_tf32", False) if conv is None else (conv, "fp32_precision", "ieee")
+    switches = [(cudnn, name, True) for name in ("enabled", "benchmark", "deterministic")]
+    with ExitStack() as restore:
+        for owner, name, value in (*switches, no_tf32):
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
 class _Slot:
     """A captured graph keeps the addresses of PyTorch's temporaries, so they live in our own pool.
 
@@ -111,13 +125,12 @@ class _Slot:
 
     @contextmanager
     def _ours(self) -> Iterator[None]:
-        flags = {"enabled": True, "benchmark": True, "deterministic": True, "allow_tf32": False}
         with (
             _TORCH_STATE,
             torch.cuda.device(self._device),
             torch.cuda.stream(self._stream),
             torch.autocast("cuda", enabled=False),
             torch.inference_mode(),
-            torch.backends.cudnn.flags(**flags),
+            exact_tuned_cudnn(),
         ):
             yield
