@@ -13,7 +13,7 @@ import numpy as np
 from numba import cuda as simulator
 from numba.cuda.simulator.kernelapi import FakeCUDAShared
 
-from yoloship.runtime.gpu.arguments import signature_of
+from yoloship.runtime.gpu.arguments import c_types, pack, signature_of
 from yoloship.runtime.gpu.interface import ALIGNMENT, BorrowedArray, Counters, DeviceArray
 
 POISON = 0xFF  # NaN as a float, -1 as an integer
@@ -142,6 +142,7 @@ class StrictCuda:
         assert 0 < threads <= self.max_threads
         assert 0 < grid[0] <= (self.max_blocks if len(grid) > 1 else 65535)
         key = kernel, signature_of(args)
+        assert len(pack(args)) == len(c_types(key[1]))
         assert key in self.compiled or self.recording is None, "module load during capture"
         self.compiled.add(key)
 

@@ -1,5 +1,6 @@
 """The kernels compile for each supported GPU, with the arguments that the pipeline passes."""
 
+import ctypes
 import json
 import os
 import re
@@ -12,12 +13,14 @@ import pytest
 from tests.gpu.double import NetworkOnDouble, StrictCuda
 from tests.support import manifest_of, random_maps
 from yoloship.runtime.detections import Settings
+from yoloship.runtime.gpu.arguments import c_types
 from yoloship.runtime.gpu.pipeline import GpuPipeline
 
 COMPILE = """
-import importlib, json, sys
+import importlib, json, sys, numpy
 from yoloship.runtime.gpu import compiler
 
+vars(numpy).pop("row_stack", None)  # as in NumPy 2.5
 jobs, arch = json.load(sys.stdin)
 ptx_of, results = compiler.compile_ptx, []
 compiler.compile_ptx = lambda *job: results.append({"ptx": ptx_of(*job)}) or results[-1]["ptx"]
@@ -69,11 +72,7 @@ def test_kernels_compile_without_double_precision(launched, arch):
     for (_, name, signature), result in zip(launched, json.loads(done.stdout), strict=True):
         assert result["magic"] == "ELF"
         assert ".f64" not in result["ptx"], name
-        # The launcher packs 64 bits for a pointer or an integer, and 7 such for an array.
-        widths = {"pointer": [64], "array": [64] * 7, "scalar": [64]}
-        packed = [
-            w for arg in signature for w in ([32] if arg == ("scalar", "f") else widths[arg[0]])
-        ]
+        packed = [8 * ctypes.sizeof(each) for each in c_types(signature)]
         declared = re.search(r"\.entry[^(]*\(([^)]*)\)", result["ptx"])[1]
         assert [int(bits) for bits in re.findall(r"\.param \.[a-z](\d+)", declared)] == packed
 

@@ -22,6 +22,8 @@ def compile_ptx(kernel: Callable[..., None], signature: Signature, arch: tuple[i
         item = getattr(numba.types, np.dtype(dtype).name)
         return {"pointer": numba.types.CPointer(item), "array": item[::1], "scalar": item}[form]
 
+    # numba-cuda 0.30 looks up this old alias at its first compile, and NumPy 2.5 removed it.
+    vars(np).setdefault("row_stack", lambda arrays: np.vstack(arrays))
     arguments = (numba_type(*argument) for argument in signature)
     return str(cuda.compile_ptx(kernel, numba.types.void(*arguments), cc=arch)[0])
 

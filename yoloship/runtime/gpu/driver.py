@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from yoloship.errors import DeviceError, ImageError
 from yoloship.runtime.devices import Gpu
-from yoloship.runtime.gpu.arguments import Signature, pack, signature_of
+from yoloship.runtime.gpu.arguments import Signature, c_types, pack, signature_of
 from yoloship.runtime.gpu.interface import BorrowedArray, DeviceArray, KernelArgument
 
 MAX_THREADS = 1024
@@ -93,7 +93,10 @@ class DriverCuda:
         from cuda.core.utils import StridedMemoryView
 
         # This makes our stream wait for the stream that the producer names.
-        view = StridedMemoryView.from_any_interface(array, self.stream)
+        try:
+            view = StridedMemoryView.from_any_interface(array, self.stream)
+        except BufferError as error:
+            raise ImageError(f"Cannot read the {type(array).__name__} in place: {error}") from error
         if not hasattr(array, "__dlpack__"):  # it may name none and still have work queued
             _call(driver.cuEventRecord, self._event, LEGACY_STREAM)
             _call(driver.cuStreamWaitEvent, self._stream, self._event, 0)
@@ -123,10 +126,10 @@ class DriverCuda:
     ) -> None:
         # Launched directly: numba's dispatcher costs more host time than these kernels run for.
         key = kernel, signature_of(args)
-        if key not in self._functions:
-            self._functions[key] = self._load(*key)
-        blocks = (*grid, 1, 1)[:3]
-        launch = self._functions[key], *blocks, threads, 1, 1, 0, self._stream, pack(args), 0
+        if (loaded := self._functions.get(key)) is None:
+            loaded = self._functions[key] = self._load(*key), c_types(key[1])
+        (function, types), blocks = loaded, (*grid, 1, 1)[:3]
+        launch = function, *blocks, threads, 1, 1, 0, self._stream, (pack(args), types), 0
         _call(driver.cuLaunchKernel, *launch)
 
     def capture(self, enqueue: Callable[[], None]) -> object:
