@@ -24,6 +24,7 @@ from yoloship.runtime.images import load_image
 from yoloship.runtime.letterbox import letterbox_batch
 from yoloship.runtime.manifest import Canvas, Manifest
 from yoloship.runtime.onnx_file import metadata, set_metadata
+from yoloship.runtime.stored import read_record
 
 FORMAT_VERSION = 1
 METADATA_KEY = "yoloship.calibration"
@@ -44,12 +45,9 @@ class Calibration(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def stored_in(cls, proto: onnx.ModelProto, origin: object) -> "Calibration":
-        if (calibration := _parsed(metadata(proto).get(METADATA_KEY))) is None:
-            raise ModelError(
-                f"{origin}: its calibration is missing, damaged, or newer than this yoloship reads "
-                f"(format {FORMAT_VERSION}). Export the float model again."
-            )
-        return calibration
+        if (text := metadata(proto).get(METADATA_KEY)) is None:
+            raise ModelError(f"{origin}: its calibration is missing. Export the float model again.")
+        return read_record(text, cls, FORMAT_VERSION, f"{origin}: unusable calibration")
 
 
 def calibrate(network: Topology, manifest: Manifest, images: Sequence[Path]) -> Calibration:
@@ -113,11 +111,3 @@ def _with_statistics(network: Topology, values: list[str]) -> onnx.ModelProto:
         for value in filter(values.__contains__, node.output):
             observe(value)
     return proto
-
-
-def _parsed(text: str | bytes | None) -> Calibration | None:
-    try:
-        calibration = msgspec.json.decode(text or "", type=Calibration)
-    except msgspec.DecodeError:
-        return None
-    return calibration if calibration.format_version == FORMAT_VERSION else None
