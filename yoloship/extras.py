@@ -13,6 +13,7 @@ EXTRA_OF_PACKAGE = {
     "cuda": "cuda",
     "fastapi": "serve",
     "faster_coco_eval": "eval",
+    "filelock": "train",
     "matplotlib": "train",
     "numba": "cuda",
     "onnxruntime": "cpu",
@@ -25,6 +26,7 @@ EXTRA_OF_PACKAGE = {
     "uvicorn": "serve",
     "yaml": "eval",
 }
+EXTRA_OF_JOB = {"demo": "cpu,train", "train": "train"}  # more than their first package's extra
 
 
 def install_command(extra: str) -> str:
@@ -32,8 +34,11 @@ def install_command(extra: str) -> str:
 
 
 @contextmanager
-def explain_missing_extras() -> Iterator[None]:
-    """Turn the failed import of an optional package into an error with the install command."""
+def explain_missing_extras(extra: str | None = None) -> Iterator[None]:
+    """Turn the failed import of an optional package into an error with the install command.
+
+    `extra` names all that the job needs, so that one install is enough.
+    """
     try:
         yield
     except ModuleNotFoundError as error:
@@ -42,13 +47,13 @@ def explain_missing_extras() -> Iterator[None]:
             raise
         raise MissingExtraError(
             f"This needs the package '{package}', which is not installed. "
-            f"Run {install_command(EXTRA_OF_PACKAGE[package])}."
+            f"Run {install_command(extra or EXTRA_OF_PACKAGE[package])}."
         ) from error
 
 
-def require(module: str) -> ModuleType:
+def require(module: str, extra: str | None = None) -> ModuleType:
     """Import a module that is, or depends on, an optional package."""
-    with explain_missing_extras():
+    with explain_missing_extras(extra):
         return importlib.import_module(module)
 
 
@@ -58,6 +63,6 @@ def lazy_names(**module_of_name: str) -> Callable[[str], Any]:
     def load(name: str) -> Any:
         if name not in module_of_name:
             raise AttributeError(name)
-        return getattr(require(module_of_name[name]), name)
+        return getattr(require(module_of_name[name], EXTRA_OF_JOB.get(name)), name)
 
     return load

@@ -1,5 +1,6 @@
 """Atomic writes, text reads and content hashes."""
 
+import errno
 import hashlib
 import os
 import stat
@@ -14,10 +15,20 @@ PathLike = str | os.PathLike[str]
 PARTIAL = ".partial"  # marks a file that is still being written
 
 
+def make_folder(folder: Path) -> None:
+    """Create it with its parents, unless it exists."""
+    for path in (folder, *folder.parents):
+        if path.is_dir():
+            break
+        if path.exists():
+            raise NotADirectoryError(errno.ENOTDIR, "a file, where a folder is needed", str(path))
+    folder.mkdir(parents=True, exist_ok=True)
+
+
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """Yield a temporary sibling of `path`, which replaces it only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     # Same folder, so that the rename is atomic; same suffix, since readers dispatch on it.
     temporary = path.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL}{path.suffix}")
     try:

@@ -8,8 +8,10 @@ import pytest
 
 from tests.runtime import toy
 from tests.runtime.toy import assert_one_line_error
-from yoloship import Detector, __version__
+from yoloship import Detector, YoloshipError, __version__
 from yoloship.cli.main import COMMANDS
+from yoloship.model.load import load_model
+from yoloship.workflows import detect
 
 HEAVY = {"numpy", "torch", "onnx", "onnxruntime", "cv2", "PIL", "numba", "cuda", "fastapi", "av"}
 LIST_MODULES = """
@@ -81,6 +83,13 @@ def test_f33_a_missing_extra_gives_its_install_command(folder, write, arguments,
     assert_one_line_error(outcome, absent, f'pip install ".[{extra}]"')
 
 
+@pytest.mark.parametrize(("command", "extra"), [("train", "train"), ("demo", "cpu,train")])
+def test_f33_the_install_command_covers_the_whole_job(folder, command, extra):
+    result = toy.run_cli(command, "--out", folder / "run", without=["torch"])
+
+    assert f'pip install ".[{extra}]"' in result.stderr
+
+
 @pytest.mark.parametrize("command", ["bench", "export", "parity"])
 @pytest.mark.parametrize("suffix", [".onnx", ".engine", ".safetensors", ".pt", ".txt"])
 @pytest.mark.parametrize("state", ["absent", "empty", "junk", "folder"])
@@ -135,3 +144,31 @@ def test_a_command_is_a_function_with_the_same_arguments_and_defaults(name, pack
 
 def test_the_version_prints_alone(cli):
     assert cli("--version") == (0, f"{__version__}\n", "")
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [({"names": ["a"]}, "names takes a file's path"), ({"precision": "half"}, "Unknown precision")],
+    ids=["names", "precision"],
+)
+def test_a_python_argument_of_the_wrong_kind_is_explained(folder, option, cause):
+    with pytest.raises(YoloshipError, match=cause):
+        Detector(toy.write_onnx(folder), **option)
+
+
+def test_python_takes_the_formats_as_the_command_line_writes_them(folder):
+    detect(toy.write_onnx(folder), "photo.png", out="out", save="jsonl,drawings")
+
+    assert {"photo.png", "detections.jsonl"} <= {path.name for path in (folder / "out").iterdir()}
+
+
+def test_an_exported_file_is_refused_as_weights_with_the_remedy(folder):
+    with pytest.raises(YoloshipError, match="the file that it was exported from"):
+        load_model(toy.write_onnx(folder))
+
+
+def test_a_count_of_a_numbered_class_is_not_two_bare_numbers(cli, folder):
+    model = toy.write_onnx(folder)
+    (folder / "numbers.txt").write_text("\n".join(map(str, range(len(Detector(model).names)))))
+
+    assert " of class " in cli("detect", model, "photo.png", "--names", "numbers.txt")[1]

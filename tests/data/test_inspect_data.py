@@ -1,9 +1,11 @@
 import json
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from tests.data.builders import LINE, yolo_set
+from yoloship.errors import DataError
 from yoloship.workflows.inspect_data import inspect_data
 
 
@@ -42,3 +44,12 @@ def test_the_sheet_draws_each_box_where_its_label_puts_it(tmp_path):
 
     drawn = np.flatnonzero(sheet[240, 4:-4].any(1)) + 4
     np.testing.assert_allclose(drawn, [0.4 * 480, 0.6 * 480], atol=2)
+
+
+def test_the_sheet_never_replaces_an_image_of_the_dataset(tmp_path):
+    data = yolo_set(tmp_path, LINE)
+    before = (image := tmp_path / "images/0.jpg").read_bytes()
+
+    with pytest.raises(DataError, match="one of the dataset's images"):
+        inspect_data(data, out=image)
+    assert image.read_bytes() == before

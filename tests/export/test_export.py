@@ -98,7 +98,7 @@ def test_an_onnx_file_is_a_source_for_another_layout_batch_and_precision(checkpo
 
     exported = export(plain, precision="fp16", layout="decoded", batch=2, out=tmp_path / "new")
 
-    assert exported.path == tmp_path / "new/model.onnx"
+    assert exported.path == tmp_path / "new/model-fp16-decoded.onnx"
     assert share_matched(detections(exported.path)[0], detections(checkpoint)[0]) > 0.95
 
 

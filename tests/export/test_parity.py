@@ -140,3 +140,22 @@ def test_the_users_pictures_are_the_ones_that_run(checkpoint, tmp_path):
 def test_a_wrong_kind_of_file_is_one_line(cli, checkpoint):
     toy.assert_one_line_error(cli("parity", checkpoint, checkpoint), ".onnx and .engine")
     toy.assert_one_line_error(cli("parity", checkpoint, "absent.onnx"), "absent.onnx")
+
+
+def test_a_file_is_checked_at_the_size_asked_for(cli, tmp_path):
+    source = write_checkpoint(tmp_path)
+
+    code, out, _ = cli("parity", source, export(source).path, "--size", 96)
+
+    assert (code, out.count("passed")) == (0, 2)
+
+
+def test_an_onnx_file_alone_is_said_to_be_compared_with_itself(cli, tmp_path):
+    assert "its own copy only" in cli("parity", export(write_checkpoint(tmp_path)).path)[2]
+
+
+@pytest.mark.parametrize("command", ["export", "parity"])
+def test_images_without_data_are_not_ignored(cli, tmp_path, command):
+    code, _, err = cli(command, write_checkpoint(tmp_path), "--images", tmp_path)
+
+    assert (code, "--images goes with --data" in err) == (1, True)

@@ -3,11 +3,11 @@ import json
 import time
 
 import pytest
+from onnxruntime import InferenceSession
 
 from tests.runtime import toy
 from tests.runtime.toy import assert_one_line_error, write_onnx
 from yoloship import Detector
-from yoloship.runtime.pipeline import HostPipeline
 from yoloship.workflows import bench
 from yoloship.workflows.benchmark import Percentiles
 
@@ -38,11 +38,11 @@ def test_f25_f31_the_json_names_the_setting_and_gives_percentiles_of_every_stage
 def test_f31_the_figures_leave_out_the_warm_up_and_count_every_frame(model, photo, monkeypatch):
     now, costs = [0.0], itertools.chain([60], itertools.repeat(0.004))
 
-    def run_network(self, batch, run=HostPipeline.run_network):
+    def run_network(*arguments, run=InferenceSession.run, **options):
         now[0] += next(costs)
-        return run(self, batch)
+        return run(*arguments, **options)
 
-    monkeypatch.setattr(HostPipeline, "run_network", run_network)
+    monkeypatch.setattr(InferenceSession, "run", run_network)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
 
     report = bench(model, batch=2, runs=4, source=photo)
@@ -77,3 +77,12 @@ def test_the_table_describes_the_users_own_picture(cli, model, photo):
 )
 def test_a_mistake_is_one_line(cli, model, photo, option, value, cause):
     assert_one_line_error(cli("bench", model, "--source", photo, option, value), cause)
+
+
+def test_a_built_in_name_is_timed_with_random_weights(cli, photo):
+    arguments = "--size", 32, "--runs", 1, "--source", photo, "--json"
+
+    code, out, err = cli("bench", "yolov7-tiny", *arguments)
+
+    assert (code, json.loads(out)["size"]) == (0, "32x32")
+    assert "random ones" in err

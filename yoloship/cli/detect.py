@@ -92,7 +92,9 @@ def _print_counts(result: "Result") -> None:
     counts = Counter(found.names[class_id] for class_id in found.class_id).most_common()
     place = "" if result.index is None else f" frame {result.index}"
     dropped = f" ({result.dropped} dropped so far)" if result.dropped else ""
-    objects = ", ".join(f"{count} {name}" for name, count in counts) or "nothing"
+    # A model without names has numbers, and "3 0" would not read.
+    parts = [f"{count} {'of class ' * name.isdigit()}{name}" for name, count in counts]
+    objects = ", ".join(parts) or "nothing"
     options.print_text(f"{result.source}{place}: {objects}{dropped}")
 
 

@@ -12,7 +12,7 @@ def command(
     split: Annotated[str | None, Option(help="Default: the validation split.")] = None,
     images: options.Images = None,
     conf: Annotated[float | None, Option(help="Score floor. Default: 0.001.")] = None,
-    iou: Annotated[float | None, Option(help="For NMS. Default: 0.65; Darknet 0.6.")] = None,
+    iou: Annotated[float | None, Option(help="For NMS. Default: the model's, often 0.65.")] = None,
     json: options.Json = False,
     device: options.Device = "auto",
     precision: options.Precision = None,

@@ -6,8 +6,9 @@ from typing import Literal
 from yoloship.errors import ModelError, YoloshipError
 from yoloship.export.hosts.triton import DEFAULT_REPOSITORY, model_path
 from yoloship.files import PathLike
-from yoloship.runtime.artefacts import ENGINE_SUFFIXES, manifest_beside
-from yoloship.runtime.export_records import Host
+from yoloship.runtime.artefacts import ENGINE_SUFFIXES, artefact_kind, manifest_beside
+from yoloship.runtime.export_records import Target
+from yoloship.runtime.manifest import Precision
 from yoloship.runtime.onnx_file import read_onnx, stored_manifest
 
 Format = Literal["onnx", "trt", "triton", "checkpoint", "darknet"]
@@ -19,10 +20,31 @@ SUFFIXES: dict[Format, tuple[str, ...]] = {
 }
 
 
+def variant_tag(
+    format: Format,
+    precision: Precision,
+    target: Target | None,
+    layout: str,
+    source_precision: Precision = "fp32",
+) -> str:
+    """What a default name says beyond the defaults, so that no variant replaces another."""
+    engine, tag = format == "trt", ""
+    # FP32 made from rounded weights must not take the place of the exact export.
+    usual = precision == "fp16" if engine else precision == source_precision == "fp32"
+    if not usual:
+        tag += f"-{precision}"
+    if precision == "int8" and target == "tensorrt" and not engine:
+        tag += "-tensorrt"
+    return tag if layout == "heads" else f"{tag}-{layout}"
+
+
 def destination(
-    model: PathLike, format: Format, out: PathLike | None, host: Host | None = None
+    model: PathLike, format: Format, out: PathLike | None, tag: str = "", source_tag: str = ""
 ) -> Path:
-    """`out` is a file, or a folder; the default is the model's own folder."""
+    """`out` is a file, or a folder; the default is the model's own folder.
+
+    A default name is the source's, with `tag` in place of `source_tag`.
+    """
     if format == "triton":
         return _in_repository(Path(model), out)
     source, suffixes = Path(model), SUFFIXES[format]
@@ -33,15 +55,12 @@ def destination(
             raise YoloshipError(
                 f"{target}: a --format {format} file ends in {' or '.join(suffixes)}."
             )
-        tag = f"-{host.layout}" if host else ""  # so that it replaces no plain export
-        target = target / (source.stem.removesuffix(tag) + tag + suffixes[0])
+        stem = Path(source.stem).stem if artefact_kind(source.stem) == "engine" else source.stem
+        target = target / (stem.removesuffix(source_tag).removesuffix(tag) + tag + suffixes[0])
     if target.exists() and source.exists() and target.samefile(source):
         raise YoloshipError(f"{target}: that is the source itself. Name another file with --out.")
-    if not named:
-        beside = (".cfg", ".names") if format == "darknet" else ()
-        for path in (target, *map(target.with_suffix, beside)):
-            if path.exists() and not _is_earlier_export(path, format):
-                raise YoloshipError(f"{path} exists already. Name the file to write with --out.")
+    if not named and target.exists() and not _is_earlier_export(target, format):
+        raise YoloshipError(f"{target} exists already. Name the file to write with --out.")
     return target
 
 

@@ -7,7 +7,7 @@ import onnx
 from msgspec.structs import replace
 
 from yoloship.errors import ModelError, YoloshipError
-from yoloship.export.destination import Format, destination
+from yoloship.export.destination import Format, destination, variant_tag
 from yoloship.export.engine import choose_builder
 from yoloship.export.half import convert_to_half, undo_half
 from yoloship.export.hosts import request, triton
@@ -70,7 +70,7 @@ def export(
     options = ModelOptions(size, cfg, names, anchors)
     frozen = conf, iou, max_detections
     if format in ("checkpoint", "darknet"):
-        path = destination(model, format, out)
+        replaced = (path := destination(model, format, out)).exists()
         if artefact_kind(model) != "graph":
             raise ModelError(f"{model}: an exported network cannot go back to a weight file.")
         given = any(value is not None for value in (batch, layout, target, max_loss, *frozen))
@@ -97,7 +97,12 @@ def export(
                 request.check_engine(host)
             target = request.host_target(host, precision, target)
             batch = request.host_batch(host, source, batch, served=served)
-        path = destination(model, format, out, host)
+        old_layout = earlier.layout if earlier else was.layout
+        new_layout = host.layout if host else layout or was.layout
+        tag = variant_tag(format, precision, target or was.target, new_layout, was.precision)
+        source_tag = variant_tag("onnx", was.precision, was.target, old_layout)
+        path = destination(model, format, out, tag, source_tag)
+        replaced = path.exists()
         quantiser = choose_quantiser(
             source,
             precision,
@@ -114,7 +119,8 @@ def export(
         log.info("%s", exported.parity)
         if manifest.quantisation:
             log.info("%s %s", precision, manifest.quantisation)
-    for written in (path, *exported.side_files):
+    log.info("Replaced %s" if replaced else "Wrote %s", path)
+    for written in exported.side_files:
         log.info("Wrote %s", written)
     if format == "triton":
         log.info("%s", triton.how_to_serve(path, exported.manifest))

@@ -24,7 +24,8 @@ from yoloship.runtime.devices import first_gpu
 from yoloship.runtime.export_records import Norm, Probe
 from yoloship.runtime.images import load_image
 from yoloship.runtime.letterbox import letterbox_batch
-from yoloship.runtime.manifest import Manifest
+from yoloship.runtime.manifest import Canvas, Manifest
+from yoloship.runtime.options import ModelOptions
 from yoloship.runtime.pipeline import HostNetwork, HostPipeline, Pipeline
 from yoloship.runtime.probe import make_probe, probe_input, structured_picture
 
@@ -64,10 +65,10 @@ class Verifier:
             stage = msgspec.structs.replace(stage, first_divergent_layer=layer)
         return [stage]
 
-    def onnx_stage(self, path: Path, label: Path) -> Stage:
-        """Check the file at `path`, which the report calls `label`."""
+    def onnx_stage(self, path: Path, label: Path, size: Canvas | None = None) -> Stage:
+        """Check the file at `path`, which the report calls `label`, at its own size or `size`."""
         source = self._source
-        proto, manifest = open_onnx(path)
+        proto, manifest = open_onnx(path, ModelOptions(size))
         if reason := self._other_rules(manifest):
             return Stage("onnx", "failed", str(label), reason=reason)
         if manifest.quantisation:

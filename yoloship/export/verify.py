@@ -1,12 +1,13 @@
 """`yoloship parity`: prove that artefacts give their source's results."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from yoloship.errors import ModelError
+from yoloship.errors import ModelError, YoloshipError
 from yoloship.export.report import ParityReport, Stage
 from yoloship.export.sources import Source, open_source
 from yoloship.export.verifier import Verifier
@@ -15,6 +16,8 @@ from yoloship.runtime.artefacts import artefact_kind, onnx_beside, read_manifest
 from yoloship.runtime.manifest import Canvas, Manifest, Size
 from yoloship.runtime.onnx_file import describe
 from yoloship.runtime.options import ModelOptions
+
+log = logging.getLogger(__name__)
 
 
 def parity(
@@ -31,13 +34,20 @@ def parity(
 ) -> ParityReport:
     """Compare the fused model and each ONNX file or engine with `model` as it came.
 
-    Each artefact is checked at its own size. With none given, a temporary ONNX file is checked.
+    Each artefact is checked at `size`, by default its own. With none given, a temporary ONNX file
+    is checked.
     """
     options = ModelOptions(size, cfg, names, anchors)
     pictures = sample_images(data, images)
     given = [artefacts] if isinstance(artefacts, str | os.PathLike) else artefacts
     paths = [Path(path) for path in given]
     if not paths:
+        if artefact_kind(model) == "onnx":
+            log.warning(
+                "%s is compared with its own copy only. To check an export, name its source "
+                "first: yoloship parity SOURCE %s",
+                *(model, model),
+            )
         source = open_source(model, options)
         verifier = Verifier(source, pictures)
         with tempfile.TemporaryDirectory() as folder:
@@ -61,6 +71,8 @@ def parity(
 
 def sample_images(data: PathLike | None, images: PathLike | None) -> list[Path]:
     if data is None:
+        if images is not None:
+            raise YoloshipError("--images goes with --data, which also takes a folder of images.")
         return []
     from yoloship.data.load import image_paths
 
@@ -76,7 +88,7 @@ def _artefact_stages(
     verifier: Verifier, path: Path, manifest: Manifest, given_onnx: PathLike | None
 ) -> list[Stage]:
     if artefact_kind(path) == "onnx":
-        return [verifier.onnx_stage(path, path)]
+        return [verifier.onnx_stage(path, path, manifest.canvas)]
     origin = Path(given_onnx or onnx_beside(path))
     if not manifest.engine or (
         origin.is_file() and sha256_of(origin) == manifest.engine.onnx_sha256

@@ -4,9 +4,9 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from yoloship.errors import ParityError
+from yoloship.errors import ModelError, ParityError, YoloshipError
 from yoloship.files import PathLike, staged
-from yoloship.model.checkpoint import save_checkpoint
+from yoloship.model.checkpoint import load_training_state, save_checkpoint
 from yoloship.model.importers.darknet_writer import write_darknet
 from yoloship.model.load import load_model
 from yoloship.runtime.manifest import Manifest
@@ -15,6 +15,8 @@ from yoloship.runtime.options import ModelOptions
 
 def write_weights(source: PathLike, options: ModelOptions, target: Path) -> Manifest:
     """Write the files, and move them into place only if they read back as the same model."""
+    if _holds_a_run(target):
+        raise YoloshipError(f"{target} holds a run that can be resumed. Choose another --out.")
     model = load_model(source, options)
     write = write_darknet if target.suffix.lower() == ".weights" else save_checkpoint
     with tempfile.TemporaryDirectory() as folder, ExitStack() as files:
@@ -22,5 +24,19 @@ def write_weights(source: PathLike, options: ModelOptions, target: Path) -> Mani
         if load_model(trial).sha256() != model.sha256():
             raise ParityError(f"{source}: it does not read back the same, so nothing was written.")
         for path in Path(folder).iterdir():
-            files.enter_context(staged(target.with_name(path.name))).write_bytes(path.read_bytes())
+            final, content = target.with_name(path.name), path.read_bytes()
+            # --out names the weights only, and a cfg is usually written by hand.
+            if final != target and final.exists() and final.read_bytes() != content:
+                raise YoloshipError(
+                    f"{final} exists already, and differs from the one that these weights need. "
+                    "Move it away, or choose another --out."
+                )
+            files.enter_context(staged(final)).write_bytes(content)
     return model.manifest
+
+
+def _holds_a_run(path: Path) -> bool:
+    try:
+        return path.is_file() and load_training_state(path) is not None
+    except ModelError:
+        return False

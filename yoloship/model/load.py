@@ -16,6 +16,7 @@ from yoloship.model.importers.torch_weights import read_torch_weights
 from yoloship.model.importers.yolov7_yaml import read_yaml
 from yoloship.model.initialise import fill_missing_weights
 from yoloship.model.reclass import with_classes
+from yoloship.runtime.artefacts import artefact_kind
 from yoloship.runtime.foreign_defaults import log_default_canvas
 from yoloship.runtime.manifest import Canvas
 from yoloship.runtime.names import read_names, renamed
@@ -71,8 +72,13 @@ def source_kind(source: PathLike) -> Kind:
         return kind
     if darknet_weights.is_darknet_name(path) or start.startswith(b"\0\0\0\0"):
         return "Darknet weights"
-    known = ", ".join([*_WEIGHT_FILES, ".weights", *_DESCRIPTIONS])
-    raise ModelError(f"{path}: not a model whose layers can be read. These can: {known}.")
+    if artefact_kind(path) != "graph":
+        raise ModelError(
+            f"{path}: an exported network cannot be trained or turned back into weights. "
+            "Give the file that it was exported from."
+        )
+    known = ", ".join([*_WEIGHT_FILES, ".weights", *_DESCRIPTIONS, ".onnx", ".engine"])
+    raise ModelError(f"{path}: not a model. A model's file ends in {known}.")
 
 
 def load_model(source: PathLike, options: ModelOptions = NO_OPTIONS) -> Model:

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from yoloship.data.records import Split
 from yoloship.errors import ModelError, YoloshipError
-from yoloship.files import PARTIAL
+from yoloship.files import PARTIAL, make_folder
 from yoloship.model.checkpoint import (
     TrainingState,
     load_checkpoint,
@@ -113,16 +113,14 @@ def refuse_to_overwrite(out: Path) -> None:
 @contextmanager
 def claimed(out: Path) -> Iterator[None]:
     """Keep a second run out of the folder. The lock dies with the process."""
-    out.mkdir(parents=True, exist_ok=True)
+    make_folder(out)
     lock = filelock.FileLock(out / ".lock")
     try:
         lock.acquire(timeout=0)
     except filelock.Timeout as error:
         raise YoloshipError(f"{out}: another run is writing here. Choose another --out.") from error
     try:
-        for leftover in out.glob(
-            f".*{PARTIAL}.safetensors"
-        ):  # of a run that was killed as it wrote
+        for leftover in out.glob(f".*{PARTIAL}.safetensors"):  # of a run killed as it wrote
             leftover.unlink()
         yield
     finally:

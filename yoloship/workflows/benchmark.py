@@ -1,6 +1,9 @@
 """`yoloship bench`: time a model end to end and stage by stage."""
 
+import logging
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -8,15 +11,20 @@ import numpy as np
 from msgspec import Struct
 
 from yoloship.errors import ModelError, YoloshipError
+from yoloship.extras import require
 from yoloship.files import PathLike
+from yoloship.runtime.artefacts import artefact_kind
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.detector import Detector
 from yoloship.runtime.images import load_image
-from yoloship.runtime.manifest import Canvas
+from yoloship.runtime.manifest import Canvas, Precision
+from yoloship.runtime.options import ModelOptions
 from yoloship.runtime.probe import structured_picture
 
 DEFAULT_FRAME = Canvas(1920, 1080)
 WARM_UP_RUNS = 5
+
+log = logging.getLogger(__name__)
 
 
 class Percentiles(Struct, frozen=True):
@@ -74,13 +82,16 @@ def bench(
     conf: float = Settings.conf,
     **model_options: Any,
 ) -> BenchReport:
-    """Time `source`, or a generated 1080p frame. `model_options` go to `Detector`."""
+    """Time `source`, or a generated 1080p frame. `model_options` go to `Detector`.
+
+    A built-in name, a .yaml or a .cfg is timed with random weights.
+    """
     for name, count in (("runs", runs), ("batch", batch)):
         if count < 1:
             raise YoloshipError(f"{name} must be at least 1, not {count}.")
     frame = structured_picture(DEFAULT_FRAME) if source is None else load_image(source)
     settings = Settings(conf)
-    with Detector(model, **model_options) as detector:
+    with _open(model, **model_options) as detector:
         if batch > (limit := detector.manifest.batch.max):
             raise ModelError(
                 f"{model}: it takes batches of at most {limit}. Export one with --batch {batch}."
@@ -109,3 +120,19 @@ def bench(
         end_to_end=Percentiles.of(totals),
         images_per_second=round(batch * runs / sum(totals), 2),
     )
+
+
+def _open(
+    model: PathLike, device: str = "auto", precision: Precision | None = None, **options: Any
+) -> Detector:
+    """`Detector` refuses a network without weights, whose speed is still worth knowing."""
+    if artefact_kind(model) != "graph" or require("yoloship.model.load").has_weights(model):
+        return Detector(model, device=device, precision=precision, **options)
+    from yoloship.model.checkpoint import save_checkpoint
+    from yoloship.model.load import load_model
+
+    log.warning("%s has no weights: it gets random ones, so decode and NMS are not typical.", model)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "random.safetensors")
+        save_checkpoint(load_model(model, ModelOptions(**options)), path)
+        return Detector(path, device=device, precision=precision)

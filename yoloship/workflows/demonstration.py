@@ -5,12 +5,11 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-from yoloship.export import export
-from yoloship.extras import require
+from yoloship.export.exporter import export
 from yoloship.files import PathLike
 from yoloship.runtime.backends.tensorrt_library import installed_flavours
 from yoloship.runtime.devices import first_gpu
-from yoloship.train import train
+from yoloship.train.run import train
 from yoloship.workflows.detection import detect
 from yoloship.workflows.evaluate import evaluate
 from yoloship.workflows.shapes import write_shapes
@@ -31,10 +30,9 @@ class DemoResult(NamedTuple):
 
 def demo(out: PathLike = "yoloship-demo", *, epochs: int = EPOCHS) -> DemoResult:
     """Generate, train, export, verify and detect, in `out` or, if that is in use, in `out-2`..."""
-    require("yoloship.runtime.backends.onnx_runtime")  # fail now, not after the training
     named = Path(out).absolute()
     folders = itertools.chain([named], (Path(f"{named}-{n}") for n in itertools.count(2)))
-    folder = next(path for path in folders if not path.exists() or not any(path.iterdir()))
+    folder = next(path for path in folders if _is_free(path))
 
     log.info("1/4 Generating labelled pictures of shapes")
     write_shapes(data := folder / "data", TRAIN_IMAGES, VAL_IMAGES)
@@ -53,3 +51,7 @@ def demo(out: PathLike = "yoloship-demo", *, epochs: int = EPOCHS) -> DemoResult
     held_out = sorted((data / "JPEGImages").glob("val_*.jpg"))[:PICTURES]
     detect(onnx, held_out, out=(pictures := folder / "pictures"))
     return DemoResult(folder, onnx, engine, pictures, evaluate(onnx, data).ap50)
+
+
+def _is_free(path: Path) -> bool:
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()))

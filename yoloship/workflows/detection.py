@@ -56,7 +56,7 @@ def detect_each(
         raise YoloshipError(f"max_frames must be positive, not {max_frames}.")
     inputs, saver = find_sources(sources), None
     if out is not None:
-        formats = [save] if isinstance(save, str) else list(save or USUAL_FORMATS)
+        formats = save.split(",") if isinstance(save, str) else list(save or USUAL_FORMATS)
         saver = Saver(Path(out), formats, inputs)
         inputs = saver.sources
 

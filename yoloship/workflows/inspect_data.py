@@ -12,6 +12,7 @@ from yoloship.data.faults import Fault, summarise
 from yoloship.data.load import open_dataset
 from yoloship.data.records import Split
 from yoloship.data.sheet import draw_sheet
+from yoloship.errors import DataError
 from yoloship.files import PathLike
 from yoloship.model.architectures import P5_ANCHORS, TINY_ANCHORS
 from yoloship.runtime.draw import save_picture
@@ -117,6 +118,9 @@ def inspect_data(
         sheet = (
             Path(out) if Path(out).suffix.lower() in IMAGE_SUFFIXES else Path(out, "samples.jpg")
         )
+        pictures = (sample.path for split in splits.values() for sample in split.samples)
+        if sheet.exists() and any(map(sheet.samefile, pictures)):
+            raise DataError(f"{sheet} is one of the dataset's images. Choose another --out.")
         save_picture(draw_sheet(labelled), sheet)
     both = "train" in splits and "val" in splits
     return DataReport(

@@ -115,7 +115,7 @@ def test_f11_the_gate_finds_the_layers_that_int8_ruins_and_keeps_them_in_float(
 
     code, _, log = cli("export", source, "--precision", "int8", "--data", photos, "--max-loss", 0.8)
 
-    kept = read_manifest(source.with_suffix(".onnx")).quantisation.float_layers
+    kept = read_manifest(source.with_name("changed-int8.onnx")).quantisation.float_layers
     assert code == 0
     assert set(kept[:2]) == {"model.0.bn", "model.1.bn"}  # the one that writes it, and its reader
     assert f"kept in float: {', '.join(kept)}." in log

@@ -1,6 +1,7 @@
 """Adapters that run an artefact's network, imported on demand."""
 
 from pathlib import Path
+from typing import get_args
 
 from yoloship.errors import ModelError
 from yoloship.extras import require
@@ -25,6 +26,8 @@ def open_pipeline(
     precision: Precision | None = None,
 ) -> Pipeline:
     """`precision` None means the artefact's own, and FP32 for weights."""
+    if precision not in (None, *get_args(Precision)):
+        raise ModelError(f"Unknown precision '{precision}': use {', '.join(get_args(Precision))}.")
     kind = artefact_kind(model)
     if kind == "onnx" and options.manifest is not None:
         raise ModelError(f"{model}: --manifest applies only to a plan that another tool built.")
