@@ -106,7 +106,7 @@ def _repair(
 ) -> tuple[Table, NDArray[np.bool_], list[_Finding]]:
     """The table with ordered, clipped boxes; the rows to keep; and the rows of each fault."""
     boxes, classes = table[:, _BOX], table[:, _CLASS]
-    no_number = ~(np.abs(boxes) < MAX_COORDINATE).all(1)
+    no_number = np.asarray(~(np.abs(boxes) < MAX_COORDINATE).all(1))
     no_class = ~((classes >= 0) & (classes < class_count) & (classes == np.floor(classes)))
     valid = ~no_number & ~no_class
     boxes = np.where(valid[:, None], boxes, 0)
