@@ -4,15 +4,17 @@ Each file comes from the public export with its default gate, and is then scored
 neither calibration nor the gate saw. TensorRT's forms are simulated on ONNX Runtime.
 """
 
-import argparse
 import logging
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+import typer
 
 from yoloship.export import export
-from yoloship.runtime.manifest import Precision, Target
+from yoloship.runtime.export_records import Target
+from yoloship.runtime.manifest import Precision
 from yoloship.workflows.evaluate import evaluate
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -66,19 +68,20 @@ def rows(name: str, forms: list[str], shared: Path, folder: Path) -> Iterator[tu
         )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=CASES, action="append")
-    parser.add_argument("--form", choices=FORMS, action="append")
-    parser.add_argument("--shared", type=Path, default=SHARED)
-    arguments = parser.parse_args()
+def main(
+    model: Annotated[list[str] | None, typer.Option(help=", ".join(CASES))] = None,
+    form: Annotated[list[str] | None, typer.Option(help=", ".join(FORMS))] = None,
+    shared: Annotated[
+        Path, typer.Option(help="The folder of reference weights and data.")
+    ] = SHARED,
+) -> None:
     logging.disable(logging.WARNING)  # the datasets' known quirks would break up the table
     print("|", " | ".join(COLUMNS), "|\n|" + "---|" * len(COLUMNS))
-    for name in arguments.model or CASES:
+    for name in model or CASES:
         with tempfile.TemporaryDirectory() as folder:
-            for row in rows(name, arguments.form or list(FORMS), arguments.shared, Path(folder)):
+            for row in rows(name, form or list(FORMS), shared, Path(folder)):
                 print("|", " | ".join(row), "|", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

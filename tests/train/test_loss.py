@@ -8,7 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.loss import LEVELS, SETTINGS, random_case
 from benchmarks.loss_loop import looped_loss
-from yoloship.runtime.manifest import Level
+from yoloship.runtime.decode import decode_all
+from yoloship.runtime.manifest import Canvas, Level, Manifest
 from yoloship.train import simota
 from yoloship.train.boxes import decode_boxes
 from yoloship.train.loss import DetectionLoss
@@ -210,14 +211,11 @@ def test_trap24_any_anchor_count_and_decode_fits_its_targets(settings):
 
 @pytest.mark.parametrize("rule", [(2.0, "squared"), (1.0, "exp"), (1.05, "exp")])
 def test_training_decodes_boxes_as_the_runtime_does(rule):
-    from yoloship.runtime.decode import decode_rows
-    from yoloship.runtime.manifest import Canvas, Manifest
-
     level = Level(8, ((12.0, 20.0),), *rule)
     manifest = Manifest(architecture="", names=("a",), levels=(level,), canvas=Canvas(8, 8))
     raw = np.random.default_rng(0).standard_normal((6, 1, 1), np.float32)
     ours = decode_boxes(torch.from_numpy(raw[:4, 0]), torch.tensor([[1.5], [2.5]]), level) * 8
-    np.testing.assert_allclose(ours.T, decode_rows([raw], manifest)[:, :4], rtol=1e-5)
+    np.testing.assert_allclose(ours.T, decode_all([raw], manifest)[:, :4], rtol=1e-5)
 
 
 def test_focal_loss_weights_each_element_by_how_wrong_it_is():

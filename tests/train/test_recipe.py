@@ -31,7 +31,8 @@ def test_trap12_trap22_warm_up_starts_at_step_0_and_ends_within_a_short_run(mode
     rates = [short.schedule(step) for step in range(130)]
     assert rates[0] < max(rates) / 10
     assert rates.index(max(rates)) <= 26
-    assert rates[-1] <= max(rates) / 8
+    full = short.parts[0].defaults["lr"]
+    assert rates[-1] == pytest.approx(full * load_recipe(preset, {}).final_lr)
 
 
 def test_the_published_recipe_has_its_warm_up_decay_and_accumulation(model):

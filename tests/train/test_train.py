@@ -78,12 +78,14 @@ def test_auxiliary_heads_train(run):
     assert {key for key in start.weights if key.endswith(".weight")} <= changed_keys(start, trained)
 
 
-def test_trap23_one_class_is_scored_by_objectness_since_its_logit_is_not_trained(
-    run, darknet_cfg, tmp_path
+@pytest.mark.parametrize("rule", ["objectness", "product"], ids=["yolov7", "darknet"])
+def test_trap23_one_class_multiplies_the_score_only_where_its_logit_is_trained(
+    run, darknet_cfg, tmp_path, rule
 ):
-    result = run(model=darknet_cfg(), data=write_shapes(tmp_path / "one", names=("thing",)))
-    assert load_checkpoint(result.best).manifest.score_rule == "objectness"
-    assert [row.class_loss for row in result.history] == [0, 0]
+    model = darknet_cfg() if rule == "product" else "yolov7-tiny"
+    result = run(model=model, data=write_shapes(tmp_path / "one", names=("thing",)))
+    assert load_checkpoint(result.best).manifest.score_rule == rule
+    assert [row.class_loss > 0 for row in result.history] == [rule == "product"] * 2
 
 
 def test_fine_tuning_takes_new_classes_and_freezing_keeps_layers_as_loaded(

@@ -109,6 +109,9 @@ class Loop:
         number = self.trainer.step // self.batches.per_epoch
         row = Epoch(number, 0.0, self.trainer.lr, box, objectness, classes)
         record.history.append(row)
+        if not count and number < plan.epochs:  # nothing was learnt, so the checkpoints stay
+            logger.warning(f"Epoch {number}/{plan.epochs}: every loss was NaN or infinite.")
+            return
         line = f"Epoch {number}/{plan.epochs}: "
         line += f"box {box:.3f}, objectness {objectness:.3f}, class {classes:.3f}"
         if number % (plan.recipe.validate_every or 1) == 0 or number == plan.epochs:
