@@ -27,7 +27,7 @@ from yoloship import Detections
 from yoloship.data.load import open_dataset
 from yoloship.data.records import Split
 from yoloship.errors import DeviceError, MissingExtraError
-from yoloship.model.architectures import build_model
+from yoloship.model.architectures import ARCHITECTURES, build_model
 from yoloship.model.backend import TorchNetwork
 from yoloship.model.fuse import fuse
 from yoloship.model.graph import Model
@@ -44,7 +44,7 @@ FULL_HD = "1920x1080"
 CANDIDATES = 150  # cells over 0.25 in a frame of a dozen objects
 ROUNDS = 3
 SAME_BOX_IOU = np.float32(0.7)
-SETTLE_SECONDS = 0.05  # lets the last contender's threads stop spinning
+SETTLE_SECONDS = 0.25  # lets the last contender's threads stop spinning
 
 
 class Case(NamedTuple):
@@ -117,9 +117,8 @@ def measure(
                     samples.append(once())
     for name in contenders:
         total, network = (1000 * statistics.median(times[name]) for times in (totals, networks))
-        yield Measurement(
-            *case, name, total, network, len(expected), agreement(found[name], expected)
-        )
+        agreed = None if case.model in ARCHITECTURES else agreement(found[name], expected)
+        yield Measurement(*case, name, total, network, len(expected), agreed)
 
 
 def agreement(found: Any, expected: Detections) -> float:

@@ -27,7 +27,7 @@ class Measurement(NamedTuple):
     total_ms: float
     network_ms: float
     boxes: int
-    agreement: float
+    agreement: float | None  # None for seeded weights, whose boxes are noise
 
 
 def machine(gpu: Gpu | None) -> str:
@@ -61,15 +61,17 @@ def write_report(
         "",
         f"![Milliseconds from a 1080p frame to boxes]({kind}.png)",
         "",
-        "Median milliseconds for a batch; in brackets, the network alone. Then the agreement of",
-        "the boxes with the FP32 model's. Speed-up is the fastest baseline's time over ours.",
+        "Median milliseconds for a batch; in brackets, the network alone. For trained weights, the",
+        "agreement of the boxes with the FP32 model's follows. Speed-up is the fastest baseline's",
+        "time over our fastest.",
         "",
         _row("Model", "Batch", "Frame", "Scene", "Conf", "Boxes", *names, "Speed-up"),
         _row(*["---"] * (7 + len(names))),
     ]
     for case in by_case:
         cells = {
-            r.contender: f"**{r.total_ms:.2f}** ({r.network_ms:.2f}) {r.agreement:.0%}"
+            r.contender: f"**{r.total_ms:.2f}** ({r.network_ms:.2f})"
+            + ("" if r.agreement is None else f" {r.agreement:.0%}")
             for r in case
         }
         ours, theirs = (

@@ -101,8 +101,8 @@ def _append_head(
     # Asked this way round, NaN passes, and a floor of NaN lets every pixel through.
     passed = node("Not", "passed", node("LessOrEqual", "failed", objectness, FLOOR))
     votes = node("Cast", "votes", passed, to=TensorProto.FLOAT)
-    count = node("MatMul", "count", votes, np.ones(len(bias[own]), np.float32))
-    pixels = node("Squeeze", "pixels", node("NonZero", "found", count), np.zeros(1, np.int64))
+    count = node("Gemm", "count", votes, np.ones((len(bias[own]), 1), np.float32))
+    pixels = node("Gather", "pixels", node("NonZero", "found", count), np.array(0, np.int64))
     node("Gemm", "rows", node("Gather", "chosen", features, pixels, axis=0), weight, bias)
     graph.output.extend(
         helper.make_tensor_value_info(prefix + name, kind, None) for name, kind in _OUTPUTS.items()
