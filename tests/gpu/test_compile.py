@@ -84,7 +84,7 @@ from yoloship.model import ops
 from yoloship.model.tensor_cores import kernels, launches, tiles
 
 arch, shared_bytes = map(int, sys.argv[1:])
-chip, compiled = tiles.Chip(16, shared_bytes, chains=arch >= 90), []
+chip, compiled = tiles.Chip(16, shared_bytes), []
 
 class Absent:
     get_current_device = get_current_stream = lambda *_: 0
@@ -97,8 +97,8 @@ maps = torch.empty(1, 160, 160, 256).half().permute(0, 3, 1, 2)
 for source in (maps, torch.empty(1, 3, 160, 160).half()):
     op, weight = ops.Conv(256, 3, 1, 1), torch.zeros(256, source.shape[1], 3, 3).numpy()
     packed = launches.Convolution.packed(op, ops.SILU, [weight], [weight[:, 0, 0, 0]], "cpu")
-    packed.launch(source, maps, tiles.choose_tile(packed.product(source, maps), chip), chip)
-launches.launch_window(ops.MaxPool(2, 2), maps, maps, chip)
+    packed.launch(source, maps, tiles.choose_tile(packed.product(source, maps), chip))
+launches.launch_window(ops.MaxPool(2, 2), maps, maps)
 json.dump([(each.asm["ptx"], each.metadata.shared) for each in compiled], sys.stdout)
 """
 

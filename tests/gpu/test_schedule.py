@@ -18,6 +18,7 @@ from yoloship.runtime.manifest import Canvas, Level
 from yoloship.runtime.probe import relative_error
 
 pytest.importorskip("triton")
+CHIP = Chip(4, 96 << 10)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -43,11 +44,6 @@ def awkward_model():
     return fill_missing_weights(model)
 
 
-def chip_of(device):
-    chains = device == "cuda" and torch.cuda.get_device_capability() >= (9, 0)
-    return Chip(4, 96 << 10, chains)
-
-
 MODELS = {"tiny": lambda: fuse(small_model("64x32")), "awkward": awkward_model}
 
 
@@ -62,7 +58,7 @@ def test_the_schedule_is_as_near_the_fp32_module_as_the_fp16_module_is(name, dev
     expected, rounded = Network(model)(images), Network(model).half()(images.half())
     found = [torch.full_like(raw, torch.nan, device=device).contiguous() for raw in rounded]
 
-    schedule = Schedule(optimise(model), torch.device(device), chip_of(device))
+    schedule = Schedule(optimise(model), torch.device(device), CHIP)
     schedule(images.to(device, torch.float16), found)
 
     for *halves, exact in zip(found, rounded, expected, strict=True):
@@ -82,7 +78,7 @@ def test_a_convolution_between_slices_is_pytorchs_and_writes_nothing_else(
 
     torch.manual_seed(0)
     kernel, stride, padding, dilation = geometry
-    op, chip = ops.Conv(40, kernel, stride, padding, 1, dilation, bias=True), chip_of(device)
+    op = ops.Conv(40, kernel, stride, padding, 1, dilation, bias=True)
     weight, bias = torch.randn(40, channels, kernel, kernel).half().float() / 8, torch.randn(40)
     source = torch.randn(2, 7, 9, channels + 32).half().to(device).permute(0, 3, 1, 2)[:, 16:-16]
     raw = torch.nn.functional.conv2d(source.float().cpu(), weight, bias, stride, padding, dilation)
@@ -90,7 +86,7 @@ def test_a_convolution_between_slices_is_pytorchs_and_writes_nothing_else(
     target = whole[:, 16:56]
 
     packed = Convolution.packed(op, ops.SILU, [weight.numpy()], [bias.numpy()], whole.device)
-    packed.launch(source, target, choose_tile(packed.product(source, target), chip), chip)
+    packed.launch(source, target, choose_tile(packed.product(source, target), CHIP))
 
     torch.testing.assert_close(
         target.cpu(), torch.nn.functional.silu(raw).half(), rtol=2e-3, atol=1e-4
@@ -104,5 +100,5 @@ def test_every_tile_fits_the_chips_shared_memory(shared_bytes):
     sizes = itertools.product((1, 400, 10**4, 10**7), (3, 32, 64, 2048), (8, 64, 1024), (1, 3))
     for pixels, channels, out_channels, kernel in sizes:
         size = Product(1, pixels, channels, out_channels, kernel, gathered=False)
-        tile = choose_tile(size, Chip(100, shared_bytes, chains=False))
+        tile = choose_tile(size, Chip(100, shared_bytes))
         assert 2 * tile.stages * tile.depth * (tile.pixels + tile.channels) <= shared_bytes

@@ -32,7 +32,12 @@ def read_split(source: Source, name: str, origin: Path) -> tuple[Split, list[Fau
     """The usable samples and every fault. `origin` takes the faults of the split as a whole."""
     faults: list[Fault] = []
     entries = tqdm(
-        source.readers[name](faults), f"Reading {name}", unit=" images", delay=2, leave=False
+        source.readers[name](faults),
+        f"Reading {name}",
+        unit=" images",
+        delay=2,
+        leave=False,
+        disable=None,
     )
     images, table, owner = _measured(entries, faults)
     sizes = np.array([entry.size for entry in images], np.float64).reshape(-1, 2)

@@ -61,7 +61,7 @@ def _triton_chip(device: torch.device) -> Chip | None:
     except (ImportError, OSError, RuntimeError, subprocess.CalledProcessError) as error:
         log.info("Convolutions run on cuDNN, since Triton does not work here: %s", error)
         return None
-    return Chip(gpu.multi_processor_count, limits["max_shared_mem"], chains=gpu.major >= 9)
+    return Chip(gpu.multi_processor_count, limits["max_shared_mem"])
 
 
 def _run_module(module: Network, images: Tensor, outputs: Sequence[Tensor]) -> None:

@@ -1,14 +1,9 @@
 # mypy: disable-error-code="no-untyped-def"
 # ruff: noqa: ANN001, N803 - Triton reads annotations as kernel types, and capitals mark constants
-"""The kernels. A tensor is a pointer and strides in elements, so it may be a slice of a concat.
-
-With CHAINED, a kernel starts while the one before it drains, and waits for it before it touches
-any activation (programmatic dependent launch, compute capability 9.0 and later).
-"""
+"""The kernels. A tensor is a pointer and strides in elements, so it may be a slice of a concat."""
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 _SIZES = ["height", "width", "out_height", "out_width", "stride", "padding"]
 
@@ -44,7 +39,6 @@ def convolution_kernel(
     PIXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
     """Convolution as a matrix product of gathered pixels, then bias and activation in FP32."""
     # Neighbouring programs share their pixels, which therefore come from the cache.
@@ -64,9 +58,6 @@ def convolution_kernel(
     filters = weight + out_channel[None, :] * depth + lane[:, None]
     total = tl.zeros((PIXELS, CHANNELS), tl.float32)
     shift = tl.load(bias + out_channel)
-    if CHAINED:
-        gdc_wait()
-        gdc_launch_dependents()
 
     steps_per_tap = channels // DEPTH
     for step in range(tl.cdiv(KERNEL * KERNEL * channels, DEPTH)):
@@ -120,7 +111,6 @@ def window_kernel(
     KERNEL: tl.constexpr,
     PIXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
     """The maximum of a window. With KERNEL 1 it copies, or enlarges by `factor`."""
     across = tl.cdiv(channels, CHANNELS)
@@ -131,9 +121,6 @@ def window_kernel(
     x = pixel % out_width * stride // factor - padding
     origin = (pixel // (out_width * out_height) * height + y).to(tl.int64) * width + x
     best = tl.full((PIXELS, CHANNELS), -float("inf"), target.dtype.element_ty)
-    if CHAINED:
-        gdc_wait()
-        gdc_launch_dependents()
     for tap in tl.static_range(KERNEL * KERNEL):
         inside = _inside(y + tap // KERNEL, height) & _inside(x + tap % KERNEL, width)
         row = source + (origin + tap // KERNEL * width + tap % KERNEL) * pixel_stride

@@ -11,7 +11,7 @@ from triton import cdiv
 
 from yoloship.model import ops
 from yoloship.model.tensor_cores.kernels import convolution_kernel, window_kernel
-from yoloship.model.tensor_cores.tiles import MAX_CHANNELS, MAX_DEPTH, Chip, Product, Tile
+from yoloship.model.tensor_cores.tiles import MAX_CHANNELS, MAX_DEPTH, Product, Tile
 from yoloship.runtime.decode import Floats
 
 WINDOW_PIXELS, WINDOW_CHANNELS = 32, 64
@@ -47,7 +47,7 @@ class Convolution(NamedTuple):
         gathered = not is_channels_last(source)
         return Product(images, pixels, source.shape[1], target.shape[1], self.op.kernel, gathered)
 
-    def launch(self, source: Tensor, target: Tensor, tile: Tile, chip: Chip) -> None:
+    def launch(self, source: Tensor, target: Tensor, tile: Tile) -> None:
         op, size = self.op, self.product(source, target)
         whole_tiles = not size.gathered and size.channels % tile.depth == 0
         convolution_kernel[size.programs(tile) // size.images, size.images](
@@ -63,13 +63,10 @@ class Convolution(NamedTuple):
             DEPTH=tile.depth,
             num_warps=tile.warps,
             num_stages=tile.stages,
-            **_chaining(chip),
         )
 
 
-def launch_window(
-    op: ops.MaxPool | ops.Upsample, source: Tensor, target: Tensor, chip: Chip
-) -> None:
+def launch_window(op: ops.MaxPool | ops.Upsample, source: Tensor, target: Tensor) -> None:
     pool, factor = (op, 1) if isinstance(op, ops.MaxPool) else (ops.MaxPool(1, 1), op.factor)
     channels = target.shape[1]
     pixels = target.numel() // channels
@@ -80,7 +77,6 @@ def launch_window(
         PIXELS=WINDOW_PIXELS,
         CHANNELS=WINDOW_CHANNELS,
         num_warps=8,
-        **_chaining(chip),
     )
 
 
@@ -93,7 +89,3 @@ def is_channels_last(tensor: Tensor) -> bool:
 def _strides(tensor: Tensor) -> tuple[int, int, int]:
     """Of images, pixels and channels."""
     return tensor.stride(0), tensor.stride(3), tensor.stride(1)
-
-
-def _chaining(chip: Chip) -> dict[str, bool]:
-    return {"CHAINED": chip.chains, "launch_pdl": chip.chains}

@@ -60,7 +60,7 @@ class Schedule:
                     shape = len(images), channels, *parts[0].shape[2:]
                     target = parts[0].as_strided(shape, parts[0].stride())
                 tile = tiles.choose_tile(convolution.product(sources[0], target), self._chip)
-                convolution.launch(sources[0], target, tile, self._chip)
+                convolution.launch(sources[0], target, tile)
             elif isinstance(node.op, ops.Slice):
                 values[node.name] = layer(*sources)
             else:
@@ -81,7 +81,7 @@ class Schedule:
                 if source.data_ptr() != part.data_ptr():
                     part.copy_(source)
         elif isinstance(op, ops.MaxPool | ops.Upsample) and is_channels_last(sources[0]):
-            launch_window(op, sources[0], target, self._chip)
+            launch_window(op, sources[0], target)
         elif isinstance(op, ops.Add) and len(sources) == 2:
             torch.add(sources[0], sources[1], out=target)
         else:

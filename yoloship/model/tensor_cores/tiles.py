@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-MAX_CHANNELS, MAX_DEPTH = 256, 128
+MAX_CHANNELS, MAX_DEPTH = 128, 128
 
 
 class Chip(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # that one block may have
-    chains: bool  # has programmatic dependent launch
 
 
 class Tile(NamedTuple):
@@ -33,13 +32,31 @@ class Product(NamedTuple):
         return self.images * -(-self.pixels // tile.pixels) * -(-self.out_channels // tile.channels)
 
 
+# Each tile, with the programs for each multiprocessor and the depth of the product that it needs.
+# On an H100, the first that fits comes within 4% of the best of 24 tiles for each layer, over
+# yolov7 and yolov7-tiny at batch 1, 8 and 32.
+_PREFERRED = (
+    (Tile(128, 128, 64, 4, 3), 0.5, 0),
+    (Tile(128, 64, 64, 4, 3), 3, 0),
+    (Tile(64, 64, 128, 4, 3), 0.5, 512),
+    (Tile(64, 32, 128, 4, 4), 0, 512),
+    (Tile(128, 64, 32, 4, 4), 1, 0),
+    (Tile(64, 64, 64, 4, 3), 0, 0),
+    (Tile(128, 32, 32, 4, 3), 1.5, 0),
+    (Tile(64, 32, 32, 4, 4), 0, 0),
+)
+
+
 def choose_tile(size: Product, chip: Chip) -> Tile:
-    """The largest tile that still gives each multiprocessor work."""
     if size.gathered or size.channels % 16:
-        return Tile(128, 32, 32, 4, 1)
-    depth = next(depth for depth in (64, 32, 16) if size.channels % depth == 0)
-    for pixels, channels, warps in ((128, 128, 8), (128, 64, 4), (64, 64, 4), (64, 32, 4)):
-        tile = Tile(pixels, channels, depth, warps, 3 if pixels > 64 else 4)
-        if channels < 2 * size.out_channels and size.programs(tile) >= 0.7 * chip.multiprocessors:
-            break
-    return tile
+        return Tile(128 if size.pixels > 1 << 20 else 64, 32, 32, 4, 1)
+    for tile, programs, depth in _PREFERRED:
+        if (
+            size.channels % tile.depth == 0
+            and tile.channels <= max(32, size.out_channels + 1)  # a head has 255
+            and size.programs(tile) >= programs * chip.multiprocessors
+            and size.channels * size.kernel**2 >= depth
+            and 2 * tile.stages * tile.depth * (tile.pixels + tile.channels) <= chip.shared_bytes
+        ):
+            return tile
+    return Tile(64, 32, 16, 4, 4)
