@@ -55,8 +55,6 @@ def _triton_chip(device: torch.device) -> Chip | None:
     try:
         from triton.runtime import driver
 
-        import yoloship.model.tensor_cores.kernels  # noqa: F401 - fails on an old Triton
-
         limits = driver.active.utils.get_device_properties(device.index)  # builds a C module
     except (ImportError, OSError, RuntimeError, subprocess.CalledProcessError) as error:
         log.info("Convolutions run on cuDNN, since Triton does not work here: %s", error)
