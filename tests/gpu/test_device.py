@@ -100,7 +100,7 @@ def slowly_filled(frame):
 
 @pytest.mark.parametrize("producer", ["torch", "torch_side_stream", "cupy", "interface_only"])
 def test_f24_a_gpu_array_is_read_only_after_its_producer_has_written_it(detector, producer):
-    expected = detector(torch.from_numpy(FRAME).cuda(), conf=CONF)
+    expected = detector(FRAME, conf=CONF)
 
     with torch.cuda.stream(torch.cuda.Stream() if producer == "torch_side_stream" else None):
         image = slowly_filled(FRAME)

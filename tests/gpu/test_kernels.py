@@ -183,9 +183,7 @@ def test_f18_letterbox_matches_opencv_for_any_image_shape(rig, manifest, dtype):
     sizes = [(48, 96), (75, 133), (9, 7), (16, 32), (300, 2), (1, 1), (64, 64)]
     pictures = [noise(*size, 3) for size in sizes]
 
-    # A large picture on the host is shrunk there; one on the GPU is the kernel's to resize.
-    for images in (pictures, [rig.on_gpu(picture) for picture in pictures]):
-        assert_same_canvas(gpu_canvas(rig.cuda, manifest, images, dtype), pictures, manifest)
+    assert_same_canvas(gpu_canvas(rig.cuda, manifest, pictures, dtype), pictures, manifest)
 
 
 VIEWS = {

@@ -89,7 +89,7 @@ def test_f17_images_of_changing_sizes_get_boxes_in_their_own_pixels(open_detecto
 
 
 def test_f28_a_gpu_array_gives_the_host_arrays_boxes(rig, open_detector):
-    detector, image = open_detector(), picture(3, 60, 42)  # too small to be shrunk on the host
+    detector, image = open_detector(), picture(3, 100, 70)
 
     on_device, on_host = detector(rig.on_gpu(image), conf=CONF), detector(image, conf=CONF)
 
@@ -163,14 +163,14 @@ def test_a_network_that_cannot_be_captured_runs_on_the_stream(rig, open_detector
 
 
 @double_only
-def test_a_large_frame_is_shrunk_before_it_goes_up(rig, open_detector):
+def test_only_the_rows_that_the_resize_reads_go_up(rig, open_detector):
     detector, frame = open_detector(), picture(0, 640, 320)
     detector(frame, conf=1)
     before = rig.cuda.uploaded_bytes
 
     detector(frame, conf=1)
 
-    assert rig.cuda.uploaded_bytes - before == frame.nbytes // 100
+    assert rig.cuda.uploaded_bytes - before == frame.nbytes // 5
 
 
 @double_only

@@ -50,7 +50,7 @@ def place(width: int, height: int, manifest: Manifest) -> Placement:
 def letterbox(pixels: Pixels, manifest: Manifest, out: NDArray[np.float32]) -> Placement:
     """Write a BGR image into `out`, (3, height, width) RGB in 0 to 1, resizing bilinearly."""
     at = place(pixels.shape[1], pixels.shape[0], manifest)
-    resized = resize(pixels, at)
+    resized = _resized(pixels, at)
     bottom, right = at.top + at.height, at.left + at.width
     pad = np.float32(manifest.pad_value) * PIXEL_SCALE
     out[:, : at.top] = out[:, bottom:] = out[:, :, : at.left] = out[:, :, right:] = pad
@@ -59,15 +59,15 @@ def letterbox(pixels: Pixels, manifest: Manifest, out: NDArray[np.float32]) -> P
     return at
 
 
-def resize(pixels: Pixels, at: Placement, out: Pixels | None = None) -> np.ndarray:
-    """The image at its placed size, bilinearly."""
-    factor, rule = at.source_width // at.width, cv2.INTER_LINEAR
-    whole = pixels.shape[:2] == (factor * at.height, factor * at.width)
-    # By an odd factor, as from 1080p to 640, each sample falls on one pixel's centre. OpenCV's
-    # exact nearest has 16-bit positions.
-    if whole and factor % 2 and at.source_width < 1 << 15:
-        pixels, rule = pixels[factor // 2 :: factor], cv2.INTER_NEAREST_EXACT
-    return cv2.resize(pixels, (at.width, at.height), out, interpolation=rule)
+def _resized(pixels: Pixels, at: Placement) -> np.ndarray:
+    size, factor = (at.width, at.height), at.source_width // at.width
+    odd = factor % 2 and pixels.shape[:2] == (factor * at.height, factor * at.width)
+    if not odd or at.source_width >= 1 << 15:  # OpenCV's exact nearest has 16-bit positions
+        return cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR)
+    if factor == 1:
+        return pixels
+    # By an odd factor, as from 1080p to 640, each sample falls on one pixel's centre.
+    return cv2.resize(pixels[factor // 2 :: factor], size, interpolation=cv2.INTER_NEAREST_EXACT)
 
 
 def letterbox_batch(

@@ -10,8 +10,7 @@ from yoloship.runtime.gpu.device_formulas import device_function
 from yoloship.runtime.letterbox import PIXEL_SCALE
 
 
-@device_function
-def _taps(index: Any, source_size: Any, placed_size: Any) -> tuple[Any, Any]:
+def taps(index: Any, source_size: Any, placed_size: Any) -> tuple[Any, Any]:
     """The source pixel before a placed pixel's centre, and the distance past it.
 
     Centres are aligned as in OpenCV. The distance is in 1 / (2 * placed_size) of a pixel, which
@@ -21,6 +20,9 @@ def _taps(index: Any, source_size: Any, placed_size: Any) -> tuple[Any, Any]:
     return position // (2 * placed_size), position % (2 * placed_size)
 
 
+_taps = device_function(taps)
+
+
 def letterbox_kernel(
     pixels: Any,
     row_stride: int,
@@ -28,6 +30,7 @@ def letterbox_kernel(
     channel_stride: int,
     source_width: int,
     source_height: int,
+    picked_rows: int,  # 0: `pixels` is the whole image; else the 1 or 2 rows that each row blends
     left: int,
     top: int,
     width: int,
@@ -51,6 +54,8 @@ def letterbox_kernel(
         west = max(column, 0) * column_stride
         east = min(column + 1, source_width - 1) * column_stride
         north, south = max(row, 0), min(row + 1, source_height - 1)
+        if picked_rows:
+            north, south = y * picked_rows, (y + 1) * picked_rows - 1
         for channel in range(3):
             upper = north * row_stride + (2 - channel) * channel_stride
             lower = south * row_stride + (2 - channel) * channel_stride

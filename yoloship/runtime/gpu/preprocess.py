@@ -1,30 +1,23 @@
 """Get images into the network's input: uint8 goes up once, and the GPU does the letterbox."""
 
+import functools
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from yoloship.runtime.gpu.interface import BorrowedArray, Cuda, DeviceArray
-from yoloship.runtime.gpu.letterbox_kernel import letterbox_kernel
+from yoloship.runtime.gpu.letterbox_kernel import letterbox_kernel, taps
 from yoloship.runtime.gpu.memory import Block
 from yoloship.runtime.images import Pixels, check_image_shape, is_on_gpu, load_image
-from yoloship.runtime.letterbox import Placement, place, resize
+from yoloship.runtime.letterbox import Placement, place
 from yoloship.runtime.manifest import Manifest
 from yoloship.runtime.sources import DECODERS
 
 THREADS = 256
 BYTES = np.dtype(np.uint8)
-# Source pixels for each placed one, past which shrinking on the host is quicker than copying.
-SHRINK_ABOVE = 2
-
-
-class _Upload(NamedTuple):
-    pixels: Pixels
-    at: Placement
-    pinned: Pixels  # of the image's own size, or of its placed size
 
 
 class Preprocess:
@@ -47,15 +40,17 @@ class Preprocess:
             if index not in on_host:
                 self._borrowed.append(array := self._cuda.borrow(image))
                 check_image_shape(array.shape, array.dtype)
-                placements[index] = place(array.shape[1], array.shape[0], self._manifest)
-                self._launch(array, placements[index], target, index)
+                placements[index] = self._launch(array, 0, target, index)
 
         jobs = [self._plan_upload(index, pixels) for index, pixels in on_host.items()]
-        for index, job, pinned in zip(on_host, jobs, each(_stage, jobs), strict=True):
-            address, placements[index] = self._staging[index].whole.address, job.at
+        for index, job, pinned in zip(on_host, jobs, each(_pick_rows, jobs), strict=True):
+            pixels, rows, _ = job
+            address = self._staging[index].whole.address
             self._cuda.upload(DeviceArray(address, pinned.shape, BYTES), pinned)
-            array = BorrowedArray(address, pinned.shape, pinned.strides, BYTES, None)
-            self._launch(array, job.at, target, index)
+            array = BorrowedArray(address, pixels.shape, pinned.strides, BYTES, None)
+            placements[index] = self._launch(
+                array, 0 if rows is None else rows.shape[1], target, index
+            )
         return [placements[index] for index in range(len(images))]
 
     def release(self) -> None:
@@ -67,21 +62,24 @@ class Preprocess:
         for block in self._staging.values():
             block.free()
 
-    def _plan_upload(self, index: int, pixels: Pixels) -> _Upload:
+    def _plan_upload(self, index: int, pixels: Pixels) -> tuple[Pixels, np.ndarray | None, Pixels]:
+        """The image, the rows of it to send (None: all), and pinned memory for them."""
         height, width = pixels.shape[:2]
-        at = place(width, height, self._manifest)
-        shrink = width * height > SHRINK_ABOVE * at.width * at.height
-        shape = (at.height, at.width, 3) if shrink else pixels.shape
+        rows = _rows_read(height, place(width, height, self._manifest).height)
+        shape = (height if rows is None else rows.size, width, 3)
         nbytes = math.prod(shape)
         if index in self._staging and self._staging[index].whole.nbytes < nbytes:
             self._staging.pop(index).free()
         if index not in self._staging:
             room = 1 << nbytes.bit_length()  # so that varied sizes seldom reallocate
             self._staging[index] = Block(self._cuda, [((room,), BYTES)], mirrored=True)
-        return _Upload(pixels, at, self._staging[index].host[0][:nbytes].reshape(shape))
+        return pixels, rows, self._staging[index].host[0][:nbytes].reshape(shape)
 
-    def _launch(self, array: BorrowedArray, at: Placement, target: DeviceArray, index: int) -> None:
+    def _launch(
+        self, array: BorrowedArray, picked_rows: int, target: DeviceArray, index: int
+    ) -> Placement:
         cuda, canvas = self._cuda, self._manifest.canvas
+        at = place(array.shape[1], array.shape[0], self._manifest)
         grey = array.shape[2:] in ((), (1,))
         row = DeviceArray(
             target.address + index * target.nbytes // target.shape[0],
@@ -96,14 +94,28 @@ class Preprocess:
             DeviceArray(array.address, array.shape, BYTES),
             *array.strides[:2],
             0 if grey else array.strides[2],
-            *(array.shape[1], array.shape[0], at.left, at.top, at.width, at.height),
+            *(at.source_width, at.source_height, picked_rows, at.left, at.top, at.width, at.height),
             *(row, canvas.width, canvas.height, float(self._manifest.pad_value)),
         )
+        return at
 
 
-def _stage(job: _Upload) -> Pixels:
-    if job.pinned.shape == job.pixels.shape:
-        np.copyto(job.pinned, job.pixels)
+@functools.lru_cache(maxsize=64)
+def _rows_read(source_height: int, placed_height: int) -> np.ndarray | None:
+    """The source rows that each placed row blends, (placed_height, 1 or 2); None if most are read.
+
+    Copying a large frame takes longer than the network, and a bilinear resize skips most rows.
+    """
+    if source_height <= 2 * placed_height:
+        return None
+    row, past = taps(np.arange(placed_height), source_height, placed_height)
+    return np.stack([row, row + 1] if past.any() else [row], axis=1)
+
+
+def _pick_rows(job: tuple[Pixels, np.ndarray | None, Pixels]) -> Pixels:
+    pixels, rows, pinned = job
+    if rows is None:
+        np.copyto(pinned, pixels)
     else:
-        resize(job.pixels, job.at, job.pinned)
-    return job.pinned
+        pixels.take(rows.ravel(), axis=0, out=pinned, mode="clip")  # the default mode copies twice
+    return pinned
