@@ -25,6 +25,11 @@ def make_folder(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
 
 
+def flush_to_disk(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """Yield a temporary sibling of `path`, which replaces it only if the block succeeds."""
@@ -33,8 +38,7 @@ def staged(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL}{path.suffix}")
     try:
         yield temporary
-        with temporary.open("r+b") as file:
-            os.fsync(file.fileno())
+        flush_to_disk(temporary)
         temporary.replace(path)
     except OSError as error:
         if error.filename in (None, str(temporary)):

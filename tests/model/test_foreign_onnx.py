@@ -7,7 +7,7 @@ from tests.model.samples import write_text
 from yoloship import Detector
 from yoloship.errors import ModelError
 from yoloship.export import export
-from yoloship.runtime.foreign_onnx import adopt
+from yoloship.runtime.artefacts import open_onnx
 from yoloship.runtime.manifest import BatchRange
 from yoloship.runtime.options import NO_OPTIONS, ModelOptions
 from yoloship.workflows import inspect
@@ -44,7 +44,7 @@ def test_the_decoded_output_is_kept_and_described(tmp_path):
     path = write_onnx(tmp_path, outputs="float[1,7,4,8] logits, float[1,32,7] output")
     names = write_text(tmp_path / "names.txt", "cat\ndog")
 
-    proto, manifest = adopt(path, ModelOptions(names=names))
+    proto, manifest = open_onnx(path, ModelOptions(names=names))
 
     assert [value.name for value in proto.graph.output] == ["output"]
     assert (manifest.layout, manifest.levels, manifest.names) == ("decoded", (), ("cat", "dog"))
@@ -52,18 +52,18 @@ def test_the_decoded_output_is_kept_and_described(tmp_path):
 
 
 def test_f8_one_class_scores_by_objectness(tmp_path):
-    assert adopt(write_onnx(tmp_path, fields=6), NO_OPTIONS)[1].score_rule == "objectness"
+    assert open_onnx(write_onnx(tmp_path, fields=6), NO_OPTIONS)[1].score_rule == "objectness"
 
 
 def test_f9_dynamic_axes_are_fixed_to_a_size_at_which_the_file_runs(tmp_path):
     path = write_onnx(tmp_path, "float[batch,3,height,width] images", "float[batch,a,y] output")
 
-    _, manifest = adopt(path, ModelOptions(size="64x32"))
+    _, manifest = open_onnx(path, ModelOptions(size="64x32"))
 
     assert manifest.batch.dynamic
     assert manifest.output_shapes == [(32, 7)]
     with pytest.raises(ModelError, match=r"does not run at size 640x640.*--size"):
-        adopt(path, NO_OPTIONS)
+        open_onnx(path, NO_OPTIONS)
 
 
 # The export is FP32, so it differs from a float16 file by that type's step below 64 pixels.
@@ -94,7 +94,7 @@ def test_an_adopted_file_detects_and_exports_with_the_same_boxes(tmp_path, kind,
 )
 def test_other_graphs_are_refused_by_name(tmp_path, changes, message):
     with pytest.raises(ModelError, match=f"theirs.onnx: .*{message}"):
-        adopt(write_onnx(tmp_path, **changes), NO_OPTIONS)
+        open_onnx(write_onnx(tmp_path, **changes), NO_OPTIONS)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_other_graphs_are_refused_by_name(tmp_path, changes, message):
 )
 def test_options_that_disagree_with_the_file_are_refused(tmp_path, options, message):
     with pytest.raises(ModelError, match=message):
-        adopt(write_onnx(tmp_path), ModelOptions(**options))
+        open_onnx(write_onnx(tmp_path), ModelOptions(**options))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Write an ONNX file or an engine under a temporary name, prove parity, and only then rename."""
 
 import logging
-import os
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,7 +16,7 @@ from yoloship.export.hosts.side_files import Generator, plan_side_files
 from yoloship.export.report import ParityReport, Stage
 from yoloship.export.sources import Source
 from yoloship.export.verifier import Verifier
-from yoloship.files import sha256_of, staged
+from yoloship.files import flush_to_disk, sha256_of, staged
 from yoloship.runtime.artefacts import artefact_kind, manifest_beside, onnx_beside
 from yoloship.runtime.export_records import EngineRecord
 from yoloship.runtime.manifest import Manifest
@@ -51,10 +50,8 @@ def write_proved(
 def _stage(files: ExitStack, contents: dict[Path, bytes]) -> None:
     """Write files that get their names when `files` closes without an error."""
     for path, content in contents.items():
-        with files.enter_context(staged(path)).open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())  # a full disk must show before any is renamed
+        (temporary := files.enter_context(staged(path))).write_bytes(content)
+        flush_to_disk(temporary)  # a full disk must show before any is renamed
 
 
 class _Proof:
@@ -133,6 +130,5 @@ def _write_engine(
         described.write_bytes(msgspec.json.format(manifest.to_json().encode()))
         _stage(files, sides)
         for path in (origin, plan, described):  # a full disk must show before any is renamed
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
+            flush_to_disk(path)
     return Exported(target, manifest, proof.report)

@@ -67,7 +67,7 @@ def open_onnx(path: Path, options: ModelOptions = NO_OPTIONS) -> tuple["onnx.Mod
     if (stored := onnx_file.stored_manifest(proto, path)) is None:
         from yoloship.runtime.foreign_onnx import adopt
 
-        return adopt(path, options)
+        return adopt(proto, path, options)
     # Raw maps come from convolutions alone, which take any size; decoding has a fixed grid.
     manifest = _with_options(stored, options, path, resizable=stored.layout == "heads")
     if stored.host:

@@ -12,7 +12,7 @@ from yoloship.extras import require
 from yoloship.runtime.foreign_defaults import default_canvas, log_default_canvas, numbered_names
 from yoloship.runtime.manifest import BOX_FIELDS, BatchRange, Canvas, Manifest, Precision
 from yoloship.runtime.names import renamed
-from yoloship.runtime.onnx_file import describe, read_onnx
+from yoloship.runtime.onnx_file import describe, dimensions
 from yoloship.runtime.options import ModelOptions
 
 DYNAMIC_BATCH = BatchRange(1, 1, 32)
@@ -24,20 +24,21 @@ _ANCHOR_FREE = "its output is YOLOv8-style, [batch, 4 + classes, boxes], which i
 log = logging.getLogger(__name__)
 
 
-def adopt(path: Path, options: ModelOptions) -> tuple[onnx.ModelProto, Manifest]:
+def adopt(
+    proto: onnx.ModelProto, path: Path, options: ModelOptions
+) -> tuple[onnx.ModelProto, Manifest]:
     """The file with its decoded output alone, a fixed height and width, and a manifest."""
     for option in ("cfg", "anchors"):
         if getattr(options, option) is not None:
             raise ModelError(f"{path}: it decodes its own boxes, so --{option} does not apply.")
-    proto = read_onnx(path)
     _check_undamaged(proto.graph, path)
     images = _keep_image_input(proto, path)
     output = _keep_decoded_output(proto.graph, path)
     heads, raw = _head_convolutions(proto.graph, output.name)
 
-    batch, _, height, width = _dimensions(images)
+    batch, _, height, width = dimensions(images)
     canvas = _canvas(path, options, width, height, len(heads))
-    _, rows, fields = _dimensions(output) or (0, 0, 0)
+    _, rows, fields = dimensions(output) or (0, 0, 0)
     if not (height and width and rows and fields):
         rows, fields = _measure_output(proto, path, batch or 1, canvas)
     cells = sum((canvas.width // stride) * (canvas.height // stride) for stride in (8, 16, 32))
@@ -68,11 +69,6 @@ def adopt(path: Path, options: ModelOptions) -> tuple[onnx.ModelProto, Manifest]
     return proto, manifest
 
 
-def _dimensions(value: ValueInfoProto) -> list[int]:
-    """0 stands for a dynamic axis."""
-    return [max(axis.dim_value, 0) for axis in value.type.tensor_type.shape.dim]
-
-
 def _check_undamaged(graph: onnx.GraphProto, path: Path) -> None:
     """protobuf accepts any number as a type, and hands over a name that is not text as bytes."""
     values = [*graph.input, *graph.output]
@@ -89,7 +85,7 @@ def _keep_image_input(proto: onnx.ModelProto, path: Path) -> ValueInfoProto:
     graph = proto.graph
     constants = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in constants]
-    shape = _dimensions(inputs[0]) if len(inputs) == 1 else []
+    shape = dimensions(inputs[0]) if len(inputs) == 1 else []
     if len(shape) != 4 or shape[1] != 3 or inputs[0].type.tensor_type.elem_type not in _PRECISIONS:
         found = ", ".join(onnx.helper.printable_value_info(value) for value in inputs[:4])
         raise ModelError(
@@ -109,7 +105,7 @@ def _keep_decoded_output(graph: onnx.GraphProto, path: Path) -> ValueInfoProto:
                 f"{path}: an end2end graph, with its own NMS ({node.op_type}) and frozen "
                 f"thresholds, which is not supported. {_ADVICE}"
             )
-    shapes = [_dimensions(value) for value in graph.output]
+    shapes = [dimensions(value) for value in graph.output]
     tables = [v for v, shape in zip(graph.output, shapes, strict=True) if len(shape) in (0, 3)]
     if tables and any(len(shape) == 4 and shape[1] == MASK_PROTOTYPES for shape in shapes):
         raise ModelError(

@@ -29,6 +29,15 @@ def read_onnx(path: Path) -> onnx.ModelProto:
     return proto
 
 
+def dimensions(value: onnx.ValueInfoProto) -> list[int]:
+    """0 stands for a dynamic axis."""
+    return [max(axis.dim_value, 0) for axis in value.type.tensor_type.shape.dim]
+
+
+def opset_of(proto: onnx.ModelProto) -> int:
+    return next(each.version for each in proto.opset_import if each.domain in ("", "ai.onnx"))
+
+
 def metadata(proto: onnx.ModelProto) -> dict[str, str]:
     """Our own entries of a file's metadata."""
     return {entry.key: entry.value for entry in proto.metadata_props if "yoloship." in entry.key}

@@ -20,6 +20,7 @@ from yoloship.runtime.onnx_file import (
     HOST_PREFIX,
     HOST_TABLE,
     SHADOWED_SUFFIX,
+    opset_of,
     rename_values,
 )
 
@@ -54,7 +55,7 @@ def host_tensors(manifest: Manifest) -> list[Tensor]:
 def append_host(proto: onnx.ModelProto, manifest: Manifest) -> None:
     """Give `proto` the input and outputs of `manifest.host`. The network's nodes stay whole."""
     assert manifest.host
-    opset = next(each.version for each in proto.opset_import if each.domain in ("", "ai.onnx"))
+    opset = opset_of(proto)
     if opset < MIN_OPSET:
         raise ModelError(
             f"--layout {manifest.host.layout} needs an ONNX file of opset {MIN_OPSET} or later, "

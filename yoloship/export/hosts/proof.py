@@ -21,7 +21,7 @@ from yoloship.runtime.detections import Settings
 from yoloship.runtime.export_records import TOP_K_LIMIT, FrozenNms, Host
 from yoloship.runtime.manifest import BOX_FIELDS, Manifest
 from yoloship.runtime.nms import nms
-from yoloship.runtime.onnx_file import HOST_INPUT, HOST_PREFIX, HOST_TABLE, read_onnx
+from yoloship.runtime.onnx_file import HOST_INPUT, HOST_PREFIX, HOST_TABLE, dimensions, read_onnx
 
 ROUNDING = 1e-6  # relative: a few steps of float32
 
@@ -94,9 +94,8 @@ def _same(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> bool:
 
 def _check_tensors(proto: onnx.ModelProto, manifest: Manifest, label: Path) -> None:
     found = [
-        (value.name, kind.elem_type, tuple(axis.dim_value for axis in kind.shape.dim[1:]))
+        (value.name, value.type.tensor_type.elem_type, tuple(dimensions(value)[1:]))
         for value in (*proto.graph.input, *proto.graph.output)
-        for kind in [value.type.tensor_type]
     ]
     if found != (expected := [tuple(tensor) for tensor in host_tensors(manifest)]):
         raise ModelError(f"{label}: its manifest needs tensors {expected}, but it has {found}.")

@@ -1,5 +1,6 @@
 """The quantised forms of one float network: any precision, target and set of float layers."""
 
+import copy
 from collections.abc import Callable, Collection
 from functools import partial
 
@@ -14,7 +15,7 @@ from yoloship.export.quantise.topology import Topology
 from yoloship.runtime.backends.onnx_runtime import CpuNetwork
 from yoloship.runtime.export_records import Quantisation, Target
 from yoloship.runtime.manifest import Manifest, Precision
-from yoloship.runtime.onnx_file import describe
+from yoloship.runtime.onnx_file import describe, opset_of
 
 MIN_OPSET, MIN_IR_VERSION = 19, 9  # for FP8, and for FP16 scales
 
@@ -43,10 +44,9 @@ class Candidate:
 
     def runnable(self, *, literal: bool = False) -> CpuNetwork:
         """As the written file will run."""
-        proto = onnx.ModelProto()
-        proto.CopyFrom(self.proto)
+        proto = self.proto
         if self.manifest.holds_fp16:
-            convert_to_half(proto)
+            convert_to_half(proto := copy.deepcopy(proto))
         return CpuNetwork(proto, self.manifest, "The quantised model", literal=literal)
 
 
@@ -61,8 +61,7 @@ def placed_for_tensorrt(
 def float_network(proto: onnx.ModelProto, manifest: Manifest) -> Topology:
     """Ready an FP32 file for Q/DQ."""
     describe(proto, manifest)
-    opset = next(each.version for each in proto.opset_import if each.domain in ("", "ai.onnx"))
-    if opset < MIN_OPSET:
+    if opset_of(proto) < MIN_OPSET:
         proto = onnx.version_converter.convert_version(proto, MIN_OPSET)
         proto.ir_version = max(proto.ir_version, MIN_IR_VERSION)
         describe(proto, manifest)

@@ -25,7 +25,7 @@ from yoloship.runtime.decode import Floats, Survivors
 from yoloship.runtime.devices import choose_gpu
 from yoloship.runtime.gpu.interface import Cuda, DeviceArray
 from yoloship.runtime.manifest import Manifest, Precision
-from yoloship.runtime.onnx_file import restore_float
+from yoloship.runtime.onnx_file import dimensions, restore_float
 from yoloship.runtime.options import ModelOptions
 from yoloship.runtime.pipeline import HostPipeline, Pipeline
 
@@ -50,7 +50,7 @@ def open_pipeline(
         )
     check_precision(manifest, precision, path)
     if gpu is None:
-        declared = [_dimensions(value) for value in (*proto.graph.input, *proto.graph.output)]
+        declared = [dimensions(value) for value in (*proto.graph.input, *proto.graph.output)]
         if manifest.target != "tensorrt" and sparse_heads.make_sparse(proto, manifest):
             check_shapes(manifest, declared, path)
             return HostPipeline(SparseCpuNetwork(proto, manifest, path))
@@ -134,10 +134,6 @@ class SparseCpuNetwork:
     def _outputs(self, batch: Floats, floor: float) -> list[np.ndarray]:
         feed = {self._input: batch, sparse_heads.FLOOR: np.array(floor, np.float32)}
         return list(self._session.run(None, feed))
-
-
-def _dimensions(value: onnx.ValueInfoProto) -> list[int]:
-    return [axis.dim_value for axis in value.type.tensor_type.shape.dim]
 
 
 class CudaNetwork(_Network):
