@@ -14,8 +14,8 @@ import typer
 from torch import Tensor
 
 from benchmarks.loss_loop import looped_loss
+from yoloship.artefact.manifest import BOX_FIELDS, Level
 from yoloship.model.architectures import P5_ANCHORS
-from yoloship.runtime.manifest import BOX_FIELDS, Level
 from yoloship.train.candidates import Targets
 from yoloship.train.loss import DetectionLoss, LossSettings
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from yoloship.runtime.manifest import Level
+from yoloship.artefact.manifest import Level
 from yoloship.train.boxes import complete_iou, corners, decode_boxes, intersection
 from yoloship.train.loss import LossSettings
 

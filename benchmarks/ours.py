@@ -6,15 +6,15 @@ from pathlib import Path
 
 from benchmarks.baselines import Factory
 from yoloship import Detections, Detector
+from yoloship.artefact.manifest import Precision
 from yoloship.export import export
-from yoloship.export.destination import Format
-from yoloship.export.engine import choose_builder
 from yoloship.export.quantise.ungated import export_ungated
+from yoloship.export.spec import Format
+from yoloship.export.tensorrt import choose_builder
 from yoloship.model.checkpoint import save_checkpoint
 from yoloship.model.graph import Model
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.images import Pixels
-from yoloship.runtime.manifest import Precision
 
 # What the benchmark leaves in a contender's folder: one or the other.
 GATE_DATA, CALIBRATION_FRAME = "gate", "frame.png"

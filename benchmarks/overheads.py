@@ -16,9 +16,9 @@ import typer
 from benchmarks import baselines, ours
 from benchmarks.inference import CANDIDATES, Case, make_frame
 from benchmarks.seeded import lively, with_candidates
-from yoloship.export.onnx_writer import to_onnx
+from yoloship.export.onnx.writer import to_onnx
 from yoloship.model.architectures import build_model
-from yoloship.model.backend import TorchNetwork
+from yoloship.model.backends.pytorch import TorchNetwork
 from yoloship.model.graph import Model
 from yoloship.runtime.backends.onnx_runtime import SparseCpuNetwork
 from yoloship.runtime.backends.sparse_heads import make_sparse
@@ -27,7 +27,7 @@ from yoloship.runtime.detections import Settings
 from yoloship.runtime.devices import choose_gpu
 from yoloship.runtime.images import Pixels
 from yoloship.runtime.letterbox import letterbox_batch
-from yoloship.runtime.pipeline import HostPipeline
+from yoloship.runtime.runner import CpuRunner
 
 RUNS = 200
 GROWTH = (30, 300, 3000, 30000)
@@ -63,7 +63,7 @@ def growth(model: Model, maps: list[Floats]) -> dict[int, Settings]:
 def on_cpu(model: Model, frame: Pixels, maps: list[Floats]) -> None:
     table = decode_all([raw[0] for raw in maps], model.manifest)[None]
     plain = baselines.Exported(model.manifest, lambda _: table)
-    pipeline = HostPipeline(Recorded(model))
+    pipeline = CpuRunner(Recorded(model))
     print("| Conf | Baseline B's stages, ms | Ours, ms | Speed-up |\n|---|---|---|---|")
     for conf in (0.25, 0.001):
         theirs, mine = medians_ms(

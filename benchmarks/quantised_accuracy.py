@@ -12,9 +12,9 @@ from typing import Annotated, NamedTuple
 
 import typer
 
+from yoloship.artefact.manifest import Precision
+from yoloship.artefact.records import Target
 from yoloship.export import export
-from yoloship.runtime.export_records import Target
-from yoloship.runtime.manifest import Precision
 from yoloship.workflows.evaluate import evaluate
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from yoloship.model.backend import TorchNetwork
-from yoloship.model.fuse import fuse
+from yoloship.artefact.manifest import Canvas
+from yoloship.model.backends.pytorch import TorchNetwork
 from yoloship.model.graph import Model
 from yoloship.model.network import Network
+from yoloship.model.passes.fuse import fuse
 from yoloship.runtime.images import Pixels
 from yoloship.runtime.letterbox import letterbox_batch
-from yoloship.runtime.manifest import Canvas
 from yoloship.runtime.probe import structured_picture
 
 # With this spread of objectness logits, 0.001 admits some 20 times the cells that 0.25 does.

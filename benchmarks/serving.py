@@ -26,11 +26,11 @@ from PIL import Image
 from benchmarks.baselines import timed
 from benchmarks.seeded import lively, with_candidates
 from yoloship import Detector
+from yoloship.artefact.manifest import Canvas
 from yoloship.export import export
 from yoloship.model.architectures import build_model
 from yoloship.model.checkpoint import save_checkpoint
 from yoloship.runtime.images import find_images
-from yoloship.runtime.manifest import Canvas
 from yoloship.runtime.probe import structured_picture
 from yoloship.serve.access import KEY_VARIABLE
 

@@ -18,8 +18,8 @@ import numpy as np
 import typer
 
 from yoloship import Detector, stream
+from yoloship.media.sources import find_sources
 from yoloship.runtime.images import Pixels
-from yoloship.runtime.sources import find_sources
 from yoloship.workflows.detect_saver import Saver
 from yoloship.workflows.detection import USUAL_FORMATS
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from benchmarks.seeded import lively
+from yoloship.artefact.manifest import Canvas, Level, Manifest
 from yoloship.model.architectures import build_model
-from yoloship.runtime.manifest import Canvas, Level, Manifest
 
 LEVELS = (Level(8, ((10, 13), (16, 30))), Level(16, ((30, 20), (22, 45))))
 

@@ -4,7 +4,7 @@ from yoloship import cache
 from yoloship.cache import CacheFile
 
 
-def test_f12_inputs_that_only_run_together_alike_get_different_files():
+def test_inputs_that_only_run_together_alike_get_different_files():
     lists = (["ab", "c"], ["a", "bc"], [b"ab", b"c"], ["abc"], [1], ["1"])
 
     assert len({CacheFile("test", inputs).path for inputs in lists}) == len(lists)

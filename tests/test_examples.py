@@ -12,7 +12,7 @@ from examples import tiles
 from tests.support import iou
 from yoloship import Detector, stream
 from yoloship.export import export
-from yoloship.runtime.video_writer import VideoWriter
+from yoloship.media.writer import VideoWriter
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def model(shared, tmp_path_factory):
 @pytest.fixture(scope="module")
 def frames(shared):
     """The empty room, and then the first visitor at the table."""
-    from yoloship.runtime.video import read_video
+    from yoloship.media.video import read_video
 
     (clip,) = (shared / "data/video").glob("*.mp4")
     room, *_, visitor = islice(read_video(clip, 1), 0, 121, 60)

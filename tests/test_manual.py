@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from yoloship.media.writer import VideoWriter
 from yoloship.runtime.images import load_image
-from yoloship.runtime.video_writer import VideoWriter
 from yoloship.workflows import demo
 
 ROOT = Path(__file__).parents[1]

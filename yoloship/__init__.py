@@ -6,10 +6,10 @@ from yoloship.errors import YoloshipError
 from yoloship.extras import lazy_names
 
 if TYPE_CHECKING:
+    from yoloship.media.draw import annotate
+    from yoloship.media.stream import Result, stream
     from yoloship.runtime.detections import Detections
     from yoloship.runtime.detector import Detector
-    from yoloship.runtime.draw import annotate
-    from yoloship.runtime.streaming import Result, stream
 
 __version__ = "0.1.0"
 __all__ = ["Detections", "Detector", "Result", "YoloshipError", "annotate", "stream"]
@@ -17,7 +17,7 @@ __all__ = ["Detections", "Detector", "Result", "YoloshipError", "annotate", "str
 __getattr__ = lazy_names(
     Detections="yoloship.runtime.detections",
     Detector="yoloship.runtime.detector",
-    Result="yoloship.runtime.streaming",
-    annotate="yoloship.runtime.draw",
-    stream="yoloship.runtime.streaming",
+    Result="yoloship.media.stream",
+    annotate="yoloship.media.draw",
+    stream="yoloship.media.stream",
 )

@@ -49,7 +49,7 @@ def test_running_an_onnx_file_imports_no_torch_and_prints_only_json(folder):
     assert len(json.loads(result.stdout)["detections"]) > 0
 
 
-def test_f33_a_run_has_telemetry_off_and_neither_connects_nor_starts_a_program(folder):
+def test_a_run_has_telemetry_off_and_neither_connects_nor_starts_a_program(folder):
     code = """
 import os
 os.environ.pop("ORT_DISABLE_TELEMETRY", None)
@@ -76,7 +76,7 @@ Detector(sys.argv[1])(sys.argv[2])
     ],
     ids=["cpu", "export", "eval"],
 )
-def test_f33_a_missing_extra_gives_its_install_command(folder, write, arguments, absent, extra):
+def test_a_missing_extra_gives_its_install_command(folder, write, arguments, absent, extra):
     result = toy.run_cli(*arguments, write(folder), without=[absent])
 
     outcome = result.returncode, result.stdout, result.stderr
@@ -84,7 +84,7 @@ def test_f33_a_missing_extra_gives_its_install_command(folder, write, arguments,
 
 
 @pytest.mark.parametrize(("command", "extra"), [("train", "train"), ("demo", "cpu,train")])
-def test_f33_the_install_command_covers_the_whole_job(folder, command, extra):
+def test_the_install_command_covers_the_whole_job(folder, command, extra):
     result = toy.run_cli(command, "--out", folder / "run", without=["torch"])
 
     assert f'pip install ".[{extra}]"' in result.stderr

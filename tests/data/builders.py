@@ -85,7 +85,7 @@ def whole(path, images=None):
 
 
 def faults_of(path):
-    """Kind, file name and line of each fault of a dataset's first split."""
+    """FaultKind, file name and line of each fault of a dataset's first split."""
     dataset = open_dataset(path)
     faults = [*dataset.faults, *dataset.read(dataset.split_names[0])[1]]
     return [(fault.kind, fault.file.name, fault.line) for fault in faults]

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from tests.data.builders import sample
+from yoloship.artefact.manifest import Canvas
 from yoloship.data.anchors import anchor_coverage, box_sizes, fit_anchors
 from yoloship.data.records import Split
 from yoloship.model.architectures import P5_ANCHORS
-from yoloship.runtime.manifest import Canvas
 
 CANVAS = Canvas(640, 640)
 
@@ -32,7 +32,7 @@ def test_trap_15_coverage_is_the_share_of_boxes_that_fit_an_anchor():
     assert 0 < coverage < 1
 
 
-def test_f40_trap_21_a_seeded_fit_covers_objects_that_the_defaults_miss():
+def test_trap_21_a_seeded_fit_covers_objects_that_the_defaults_miss():
     split = split_of(np.random.default_rng(0).uniform((2, 80), (5, 400), (200, 2)))
 
     fitted, again = (fit_anchors(split, CANVAS, "letterbox", P5_ANCHORS) for _ in range(2))

@@ -24,7 +24,7 @@ from tests.data.builders import (
     yolo_set,
 )
 from tests.data.test_formats import LAYOUTS, build
-from yoloship.data.faults import Kind
+from yoloship.data.faults import FaultKind
 from yoloship.data.headers import size_if_whole
 from yoloship.data.load import open_dataset
 from yoloship.errors import DataError, ImageError
@@ -54,7 +54,7 @@ def sideways():
         ("0 0.5 0.5 0.2 0.4 0.9", "6 values"),
     ],
 )
-def test_f35_a_wrong_yolo_line_stops_the_run(tmp_path, line, cause):
+def test_a_wrong_yolo_line_stops_the_run(tmp_path, line, cause):
     dataset = open_dataset(yolo_set(tmp_path, LINE, f"{LINE}\n\n{line}"))
 
     with pytest.raises(DataError, match=rf"1\.txt:3: .*{cause}"):
@@ -70,7 +70,7 @@ def test_f35_a_wrong_yolo_line_stops_the_run(tmp_path, line, cause):
         ("<object></objet>", "broken XML"),
     ],
 )
-def test_f35_a_wrong_voc_object_stops_the_run(tmp_path, thing, cause):
+def test_a_wrong_voc_object_stops_the_run(tmp_path, thing, cause):
     write(tmp_path / "classes.txt", "cat")
     voc_set(tmp_path, XML, voc_xml("<!-- <object> -->" + voc_object(), thing))
 
@@ -86,7 +86,7 @@ def test_f35_a_wrong_voc_object_stops_the_run(tmp_path, thing, cause):
         ({"bbox": []}, "needs a bbox"),
     ],
 )
-def test_f35_a_wrong_coco_annotation_stops_the_run(tmp_path, wrong, cause):
+def test_a_wrong_coco_annotation_stops_the_run(tmp_path, wrong, cause):
     text = coco_json([picture(tmp_path / "a.jpg").name], [{}, wrong], indent=1)
     line = text[: text.rindex('"image_id"')].count("\n") + 1
 
@@ -94,14 +94,14 @@ def test_f35_a_wrong_coco_annotation_stops_the_run(tmp_path, wrong, cause):
         whole(write(tmp_path / "a.json", text))
 
 
-def test_f35_a_wrong_annotation_line_stops_the_run(tmp_path):
+def test_a_wrong_annotation_line_stops_the_run(tmp_path):
     picture(tmp_path / "a.jpg")
 
     with pytest.raises(DataError, match=r"a\.txt:2: '1,2,3' is not left,top,right,bottom,class"):
         whole(write(tmp_path / "a.txt", "\na.jpg 40,15,60,35,0 1,2,3"))
 
 
-def test_f35_a_split_without_labels_is_an_error(tmp_path):
+def test_a_split_without_labels_is_an_error(tmp_path):
     with pytest.raises(DataError, match="no labelled object in its 2 images"):
         whole(yolo_set(tmp_path, "", None))
 
@@ -125,7 +125,10 @@ def test_trap_8_a_repeat_and_an_overshoot_cost_no_image(tmp_path, caplog):
         "0.jpg": [CAT, ["dog", 0, 0, WIDTH, HEIGHT], ["dog", *BOX]],
         "1.jpg": [CAT],
     }
-    assert faults_of(data) == [(Kind.REPEATED_BOX, "0.txt", 2), (Kind.OVERHANGING_BOX, "0.txt", 3)]
+    assert faults_of(data) == [
+        (FaultKind.REPEATED_BOX, "0.txt", 2),
+        (FaultKind.OVERHANGING_BOX, "0.txt", 3),
+    ]
     assert "0.txt:2" in caplog.text
     assert "0.txt:3" in caplog.text
 
@@ -136,9 +139,9 @@ def test_empty_outside_and_swapped_boxes_are_repaired_and_reported(tmp_path):
 
     assert labels_of(whole(tmp_path)) == {"0.jpg": [CAT]}
     assert faults_of(tmp_path) == [
-        (Kind.EMPTY_BOX, "0.xml", 3),
-        (Kind.OUTSIDE_BOX, "0.xml", 4),
-        (Kind.SWAPPED_CORNERS, "0.xml", 5),
+        (FaultKind.EMPTY_BOX, "0.xml", 3),
+        (FaultKind.OUTSIDE_BOX, "0.xml", 4),
+        (FaultKind.SWAPPED_CORNERS, "0.xml", 5),
     ]
 
 
@@ -148,12 +151,12 @@ def test_trap_25_an_image_without_labels_is_background_and_lone_labels_are_repor
 
     assert labels_of(whole(data)) == {"0.jpg": [CAT], "1.jpg": []}
     assert faults_of(data) == [
-        (Kind.UNUSED_FILE, "lost.txt", None),
-        (Kind.NO_LABEL_FILE, "1.jpg", None),
+        (FaultKind.UNUSED_FILE, "lost.txt", None),
+        (FaultKind.NO_LABEL_FILE, "1.jpg", None),
     ]
 
 
-def test_f27_trap_27_fractions_refer_to_the_upright_image(tmp_path):
+def test_trap_27_fractions_refer_to_the_upright_image(tmp_path):
     data = yolo_set(tmp_path, LINE)
     picture(tmp_path / "images/0.jpg", (HEIGHT, WIDTH), exif=sideways())
 
@@ -178,7 +181,7 @@ def test_a_damaged_image_is_reported_and_costs_no_other(tmp_path):
     cut.write_bytes(cut.read_bytes()[:-500])
 
     assert list(labels_of(whole(data))) == ["0.jpg", "3.jpg"]
-    assert faults_of(data) == [(Kind.UNUSABLE_IMAGE, f"{index}.jpg", None) for index in (1, 2)]
+    assert faults_of(data) == [(FaultKind.UNUSABLE_IMAGE, f"{index}.jpg", None) for index in (1, 2)]
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "bmp", "webp"])

@@ -1,9 +1,9 @@
 import pytest
 
+from yoloship.artefact.names import read_names
 from yoloship.data.classes import match_classes
 from yoloship.data.load import open_dataset
 from yoloship.errors import DataError
-from yoloship.runtime.names import read_names
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from tests.data.builders import (
     write,
     yolo_set,
 )
-from yoloship.data.faults import Kind
+from yoloship.data.faults import FaultKind
 from yoloship.data.load import image_paths, looks_like_dataset, open_dataset
 from yoloship.errors import DataError
 
@@ -125,7 +125,7 @@ def build(root, layout, save=SAVED_AS["clean"]):
 
 @pytest.mark.parametrize("saved_as", SAVED_AS)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_f29_a_layout_is_recognised_from_its_folder(tmp_path, layout, saved_as):
+def test_a_layout_is_recognised_from_its_folder(tmp_path, layout, saved_as):
     root = tmp_path / "données 数据"
     images = build(root, layout, SAVED_AS[saved_as])
 
@@ -159,7 +159,7 @@ def test_a_lost_validation_image_is_never_replaced_by_a_training_image(tmp_path,
         dataset.training_splits()
 
 
-def test_f34_traps_5_and_6_nothing_is_cached_so_edits_count_at_once(tmp_path):
+def test_traps_5_and_6_nothing_is_cached_so_edits_count_at_once(tmp_path):
     data = yolo_set(tmp_path, LINE)
     before = set(tmp_path.rglob("*"))
     assert labels_of(whole(data)) == {"0.jpg": [CAT]}
@@ -213,7 +213,7 @@ def test_trap_11_a_yaml_runs_nothing(tmp_path):
     assert not marker.exists()
 
 
-def test_f29_yaml_names_stay_as_written(tmp_path):
+def test_yaml_names_stay_as_written(tmp_path):
     data = yolo_set(tmp_path, LINE, yaml="Train: images\nNames: [no, 007, 1.10, 猫]")
 
     assert open_dataset(data).names == ("no", "007", "1.10", "猫")
@@ -278,8 +278,8 @@ def test_a_voc_file_that_no_list_names_is_reported(tmp_path):
     write(tmp_path / "ImageSets/Main/train.txt", "0\nlost\n")
 
     assert faults_of(tmp_path) == [
-        (Kind.UNUSABLE_IMAGE, "train.txt", 2),
-        (Kind.UNUSED_FILE, "1.xml", None),
+        (FaultKind.UNUSABLE_IMAGE, "train.txt", 2),
+        (FaultKind.UNUSED_FILE, "1.xml", None),
     ]
 
 

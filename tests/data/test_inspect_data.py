@@ -29,7 +29,7 @@ def test_a_dataset_without_one_usable_box_still_gets_a_report(tmp_path):
     assert "not pixels" in str(report)
 
 
-def test_f40_poor_anchor_coverage_is_pointed_out(tmp_path):
+def test_poor_anchor_coverage_is_pointed_out(tmp_path):
     report = inspect_data(yolo_set(tmp_path, "0 0.5 0.5 0.004 0.9"))
 
     assert report.boxes.anchor_coverage == {"yolov7-tiny": 0, "yolov7": 0, "fitted": 1}

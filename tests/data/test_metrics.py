@@ -55,7 +55,7 @@ def assert_equal_to_pycocotools(labels, results):
     return metrics
 
 
-def test_f41_real_detections_score_as_in_pycocotools(shared):
+def test_real_detections_score_as_in_pycocotools(shared):
     results = shared / "reference/darknet/yolo-fastest-1.1-xl_coco_val80.json"
     labels = shared / "data/coco_val80_json/annotations.json"
 
@@ -65,7 +65,7 @@ def test_f41_real_detections_score_as_in_pycocotools(shared):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_f41_crowds_ties_caps_and_faulty_boxes_score_as_in_pycocotools(tmp_path, seed):
+def test_crowds_ties_caps_and_faulty_boxes_score_as_in_pycocotools(tmp_path, seed):
     random = np.random.default_rng(seed)
     files = [picture(tmp_path / f"{index}.png", (160, 160)).name for index in range(5)]
     truths = [

@@ -17,7 +17,7 @@ from tests.data.builders import (
     write,
     yolo_set,
 )
-from yoloship.data.faults import Kind
+from yoloship.data.faults import FaultKind
 from yoloship.data.load import looks_like_dataset, open_dataset
 from yoloship.errors import DataError
 
@@ -69,7 +69,7 @@ def test_a_test_split_that_was_never_exported_stops_nothing(tmp_path):
     data = yolo_set(tmp_path, LINE, yaml="train: images\ntest: ../test/images\nnames: [cat]")
 
     assert open_dataset(data).split_names == ("train",)
-    assert faults_of(data) == [(Kind.UNUSED_FILE, "data.yaml", None)]
+    assert faults_of(data) == [(FaultKind.UNUSED_FILE, "data.yaml", None)]
 
 
 def test_the_folder_that_unpacking_adds_is_looked_into(tmp_path):

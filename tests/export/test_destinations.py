@@ -4,7 +4,7 @@ import pytest
 
 from tests.runtime.toy import assert_one_line_error, write_checkpoint
 from yoloship.export import export
-from yoloship.export.destination import destination, variant_tag
+from yoloship.export.spec import destination, variant_tag
 from yoloship.model.checkpoint import TrainingState, load_checkpoint, save_checkpoint
 
 CFG = """[net]

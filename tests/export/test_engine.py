@@ -9,10 +9,10 @@ import pytest
 from tests.runtime import toy
 from tests.runtime.toy import assert_one_line_error, files_in, write_checkpoint, write_onnx
 from tests.support import small_model
+from yoloship.artefact.reader import manifest_beside, onnx_beside, read_manifest
 from yoloship.errors import ModelError
 from yoloship.export import export, parity
 from yoloship.files import sha256_of
-from yoloship.runtime.artefacts import manifest_beside, onnx_beside, read_manifest
 from yoloship.runtime.backends.tensorrt_library import installed_flavours, load_tensorrt
 
 pytestmark = pytest.mark.skipif(
@@ -37,7 +37,7 @@ def plan_made_by_tensorrt_alone():
     return bytes(builder.build_serialized_network(network, builder.create_builder_config()))
 
 
-def test_f14_a_built_in_model_becomes_a_plain_fp16_plan_with_its_records_beside_it(cli, tmp_path):
+def test_a_built_in_model_becomes_a_plain_fp16_plan_with_its_records_beside_it(cli, tmp_path):
     source = write_checkpoint(tmp_path, small_model("64x32"))
 
     code, out, err = cli("export", source, "--format", "trt")
@@ -57,7 +57,7 @@ def test_f14_a_built_in_model_becomes_a_plain_fp16_plan_with_its_records_beside_
 @pytest.mark.parametrize(
     ("precision", "layout", "batch"), [("fp32", "heads", "2"), ("fp16", "decoded", "1:2:4")]
 )
-def test_f15_each_form_builds_and_parity_checks_its_onnx_file(checkpoint, precision, layout, batch):
+def test_each_form_builds_and_parity_checks_its_onnx_file(checkpoint, precision, layout, batch):
     plan = export(checkpoint, "trt", precision=precision, layout=layout, batch=batch).path
 
     manifest, report = read_manifest(plan), parity(checkpoint, plan)
@@ -69,7 +69,7 @@ def test_f15_each_form_builds_and_parity_checks_its_onnx_file(checkpoint, precis
         parity(checkpoint, plan)
 
 
-def test_f16_an_engine_builds_from_our_onnx_file_in_a_fresh_process_without_torch(tmp_path):
+def test_an_engine_builds_from_our_onnx_file_in_a_fresh_process_without_torch(tmp_path):
     arguments = "export", write_onnx(tmp_path), "--format", "trt"
 
     result = toy.run_cli(*arguments, without=["torch", "onnxsim", "safetensors", "yaml"])
@@ -78,7 +78,7 @@ def test_f16_an_engine_builds_from_our_onnx_file_in_a_fresh_process_without_torc
     assert read_manifest(result.stdout.strip()).engine.builder == "tensorrt_rtx"
 
 
-def test_f13_the_rebuild_command_keeps_the_engines_form(cli, checkpoint):
+def test_the_rebuild_command_keeps_the_engines_form(cli, checkpoint):
     first = export(checkpoint, "trt", precision="fp32", layout="decoded", batch="1:2:4")
     plan = first.path
     plan.write_bytes(b"from another version")
@@ -91,7 +91,7 @@ def test_f13_the_rebuild_command_keeps_the_engines_form(cli, checkpoint):
     assert toy.changed(read_manifest(plan), engine=None) == toy.changed(first.manifest, engine=None)
 
 
-def test_f06_a_network_that_tensorrt_rejects_is_one_line_and_leaves_no_file(cli, tmp_path):
+def test_a_network_that_tensorrt_rejects_is_one_line_and_leaves_no_file(cli, tmp_path):
     proto = onnx.load(path := write_onnx(tmp_path))
     proto.graph.node.append(onnx.helper.make_node("Det", ["square"], ["unused"]))
     square = onnx.helper.make_tensor("square", onnx.TensorProto.FLOAT, [1, 1], [1])
@@ -121,9 +121,9 @@ def test_a_disk_that_fills_at_the_last_of_the_three_files_leaves_the_last_engine
     assert files_in(checkpoint.parent) == before
 
 
-def test_f25_f33_what_an_engine_lacks_here_is_said_in_one_line(cli, checkpoint, monkeypatch):
+def test_what_an_engine_lacks_here_is_said_in_one_line(cli, checkpoint, monkeypatch):
     plan = export(checkpoint, "trt").path
     assert_one_line_error(cli("bench", plan), "only on an NVIDIA GPU", onnx_beside(plan))
 
-    monkeypatch.setattr("yoloship.export.engine.installed_flavours", list)
+    monkeypatch.setattr("yoloship.export.tensorrt.installed_flavours", list)
     assert_one_line_error(cli("export", checkpoint, "--format", "trt"), "pip install", "[trt]")

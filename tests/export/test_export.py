@@ -12,12 +12,12 @@ from tests.runtime import toy
 from tests.runtime.toy import assert_one_line_error, files_in, picture, toy_model, write_checkpoint
 from tests.support import assert_same_boxes, share_matched, small_model
 from yoloship import Detector
+from yoloship.artefact.manifest import Level
 from yoloship.errors import ModelError, ParityError, YoloshipError
 from yoloship.export import export, graph_source
 from yoloship.model import ops
 from yoloship.model.load import load_model
 from yoloship.runtime.backends.onnx_runtime import open_session
-from yoloship.runtime.manifest import Level
 
 IMAGES = [picture(variant, 150, 100) for variant in range(3, 8)]
 
@@ -47,9 +47,7 @@ def test_the_command_writes_beside_the_model_and_prints_only_the_path(cli, tmp_p
 @pytest.mark.parametrize("batch", ["1", "3", "1:2:4"])
 @pytest.mark.parametrize("size", ["112x32", "32x112"])
 @pytest.mark.parametrize("layout", ["heads", "decoded"])
-def test_f09_f18_each_layout_canvas_and_batch_gives_the_sources_boxes(
-    checkpoint, layout, size, batch
-):
+def test_each_layout_canvas_and_batch_gives_the_sources_boxes(checkpoint, layout, size, batch):
     exported = export(checkpoint, layout=layout, size=size, batch=batch)
 
     manifest = exported.manifest
@@ -60,7 +58,7 @@ def test_f09_f18_each_layout_canvas_and_batch_gives_the_sources_boxes(
         assert_same_boxes(found, expected)
 
 
-def test_f09_a_dynamic_file_takes_any_batch_without_yoloship(checkpoint):
+def test_a_dynamic_file_takes_any_batch_without_yoloship(checkpoint):
     session = open_session(onnx.load(export(checkpoint, layout="decoded", batch="1:2:8").path), "")
 
     for count in (1, 5):
@@ -68,7 +66,7 @@ def test_f09_a_dynamic_file_takes_any_batch_without_yoloship(checkpoint):
         assert table.shape == (count, 2 * (4 * 8 + 2 * 4), 8)
 
 
-def test_f03_f29_custom_anchors_and_names_travel_with_no_flag(tmp_path):
+def test_custom_anchors_and_names_travel_with_no_flag(tmp_path):
     levels = Level(8, ((3.5, 41),)), Level(16, ((77, 5), (6, 6), (20, 21)))
     source = write_checkpoint(
         tmp_path, toy_model(names=("猫", 'a "b"'), levels=levels), "模型.safetensors"
@@ -81,7 +79,7 @@ def test_f03_f29_custom_anchors_and_names_travel_with_no_flag(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["heads", "decoded"])
-def test_f10_f15_fp16_lives_in_the_graph_between_fp32_edges_and_decoding(checkpoint, layout):
+def test_fp16_lives_in_the_graph_between_fp32_edges_and_decoding(checkpoint, layout):
     path = export(checkpoint, precision="fp16", layout=layout).path
 
     graph = onnx.shape_inference.infer_shapes(onnx.load(path), strict_mode=True).graph
@@ -110,7 +108,7 @@ def test_exporting_an_fp16_file_again_adds_no_nodes(checkpoint, tmp_path):
     assert len(onnx.load(second).graph.node) == len(onnx.load(first).graph.node)
 
 
-def test_f10_values_that_overflow_fp16_fail_the_export_at_their_layer(tmp_path):
+def test_values_that_overflow_fp16_fail_the_export_at_their_layer(tmp_path):
     def middle(net, x):
         return net.add("quiet", ops.Conv(8), net.add("loud", ops.Conv(8), x))
 
@@ -124,7 +122,7 @@ def test_f10_values_that_overflow_fp16_fail_the_export_at_their_layer(tmp_path):
     assert export(source).parity.passed
 
 
-def test_f10_a_weight_past_fp16_is_refused_by_name(tmp_path):
+def test_a_weight_past_fp16_is_refused_by_name(tmp_path):
     model = toy.with_weight(toy_model(), "head1.bias", lambda bias: bias + 1e5)
 
     with pytest.raises(ModelError, match=r"head1\.bias.*--precision fp32"):
@@ -132,7 +130,7 @@ def test_f10_a_weight_past_fp16_is_refused_by_name(tmp_path):
 
 
 @pytest.mark.parametrize("earlier", [False, True], ids=["first_export", "over_a_good_file"])
-def test_f06_a_wrong_graph_fails_at_its_layer_and_changes_no_file(
+def test_a_wrong_graph_fails_at_its_layer_and_changes_no_file(
     cli, checkpoint, monkeypatch, earlier
 ):
     def faulty_writer(model, write=graph_source.to_onnx):
@@ -152,7 +150,7 @@ def test_f06_a_wrong_graph_fails_at_its_layer_and_changes_no_file(
     assert files_in(checkpoint.parent) == before
 
 
-def test_f02_a_wrong_fusion_fails_the_export_at_its_layer(checkpoint, monkeypatch):
+def test_a_wrong_fusion_fails_the_export_at_its_layer(checkpoint, monkeypatch):
     def faulty_fuse(model, fuse=graph_source.fuse):
         return toy.with_weight(fuse(model), "stem.bn.bias", lambda bias: bias + 0.01)
 

@@ -9,13 +9,13 @@ import pytest
 
 from tests.runtime.toy import toy_model, with_weight
 from tests.support import LEVELS, slow_decode, small_model
-from yoloship.export.onnx_writer import to_onnx
+from yoloship.artefact.manifest import BatchRange, Level
+from yoloship.export.onnx.writer import to_onnx
 from yoloship.model import ops
-from yoloship.model.backend import TorchNetwork
-from yoloship.model.fuse import fuse
-from yoloship.model.rewrite import optimise
+from yoloship.model.backends.pytorch import TorchNetwork
+from yoloship.model.passes.fuse import fuse
+from yoloship.model.passes.rewrite import optimise
 from yoloship.runtime.backends.onnx_runtime import open_session
-from yoloship.runtime.manifest import BatchRange, Level
 from yoloship.runtime.probe import relative_error
 
 OPERATORS = {
@@ -66,7 +66,7 @@ def test_each_operator_equals_pytorchs(op):
 
 @pytest.mark.parametrize("size", ["96x32", "32x96"])
 @pytest.mark.parametrize("rule", [(2.0, "squared"), (1.05, "exp")], ids=["yolov7", "darknet"])
-def test_f18_the_decoded_layout_is_the_loop_over_every_cell(size, rule):
+def test_the_decoded_layout_is_the_loop_over_every_cell(size, rule):
     model = toy_model(size, levels=tuple(Level(lv.stride, lv.anchors, *rule) for lv in LEVELS))
 
     (tables,), maps = run_both(model, "decoded")
@@ -82,7 +82,7 @@ def built_in(request):
 
 
 @pytest.mark.parametrize("layout", ["heads", "decoded"])
-def test_f16_operators_are_standard_and_onnxsim_finds_nothing_to_remove(built_in, layout):
+def test_operators_are_standard_and_onnxsim_finds_nothing_to_remove(built_in, layout):
     import onnxsim
 
     proto = to_onnx(built_in.with_manifest(batch=BatchRange(1, 1, 4)), layout)

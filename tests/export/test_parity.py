@@ -10,8 +10,8 @@ from tests.runtime import toy
 from tests.runtime.toy import toy_model, write_checkpoint, write_onnx
 from tests.support import LEVELS, small_model
 from yoloship import Detector
+from yoloship.artefact.manifest import Level
 from yoloship.export import export, parity
-from yoloship.runtime.manifest import Level
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_one_corrupted_weight_in_a_built_in_model_fails_with_its_layer(cli, tmp_
     assert report["stages"][-1]["first_divergent_layer"] == conv.name
 
 
-def test_f10_a_nan_weight_fails_and_the_report_is_still_json(cli, checkpoint):
+def test_a_nan_weight_fails_and_the_report_is_still_json(cli, checkpoint):
     path = edit(export(checkpoint).path, change_one_value("down1.weight", lambda _: np.nan))
 
     code, out, _ = cli("parity", checkpoint, path, "--json")
@@ -81,7 +81,7 @@ def test_f10_a_nan_weight_fails_and_the_report_is_still_json(cli, checkpoint):
     assert (code, stage["status"], stage["first_divergent_layer"]) == (1, "failed", "down1")
 
 
-def test_f06_no_boxes_on_either_side_proves_nothing(tmp_path):
+def test_no_boxes_on_either_side_proves_nothing(tmp_path):
     model = toy_model()
     for head in ("head0", "head1"):
         model = toy.with_weight(model, f"{head}.bias", lambda bias: bias - 30)
@@ -105,14 +105,14 @@ def test_f06_no_boxes_on_either_side_proves_nothing(tmp_path):
     ],
     ids=lambda rule: next(iter(rule)),
 )
-def test_f03_right_numbers_under_other_rules_fail(checkpoint, rule):
+def test_right_numbers_under_other_rules_fail(checkpoint, rule):
     report = parity(checkpoint, write_onnx(checkpoint.parent, toy_model(**rule)))
 
     assert not report.passed
     assert report.stages[-1].reason.endswith(next(iter(rule)))
 
 
-def test_f09_a_file_that_is_right_only_for_a_batch_of_one_fails(checkpoint):
+def test_a_file_that_is_right_only_for_a_batch_of_one_fails(checkpoint):
     def average_over_the_batch(graph):
         gate = next(node for node in graph.node if node.op_type == "Sigmoid")
         index, (name,) = list(graph.node).index(gate), gate.output

@@ -6,9 +6,9 @@ import pytest
 from tests.runtime.toy import toy_model
 from tests.support import small_model
 from yoloship.model import ops
-from yoloship.model.backend import TorchNetwork
-from yoloship.model.fuse import fuse
-from yoloship.model.rewrite import chain_pools, optimise
+from yoloship.model.backends.pytorch import TorchNetwork
+from yoloship.model.passes.fuse import fuse
+from yoloship.model.passes.rewrite import chain_pools, optimise
 from yoloship.runtime.probe import probe_input, relative_error
 
 
@@ -25,7 +25,7 @@ def operators(model, kind):
 
 
 @pytest.mark.parametrize("architecture", ["yolov7-tiny", "yolov7", "yolov7x"])
-def test_f02_each_built_in_model_keeps_its_outputs_and_loses_its_training_layers(architecture):
+def test_each_built_in_model_keeps_its_outputs_and_loses_its_training_layers(architecture):
     model = small_model("160x96", architecture=architecture)
     untouched = model.sha256()
 
@@ -81,7 +81,7 @@ def conv_with_two_readers(net, x):
         pytest.param(conv_with_two_readers, ["BatchNorm"], id="conv_with_two_readers"),
     ],
 )
-def test_f02_fusion_folds_what_is_exact_and_leaves_the_rest(middle, left):
+def test_fusion_folds_what_is_exact_and_leaves_the_rest(middle, left):
     model = toy_model(middle=middle)
 
     fused = fuse(model)

@@ -16,7 +16,7 @@ class DoubleRig:
 
     def model_network(self, model):
         from tests.gpu.double import NetworkOnDouble
-        from yoloship.model.backend import TorchNetwork
+        from yoloship.model.backends.pytorch import TorchNetwork
 
         return NetworkOnDouble(self.cuda, TorchNetwork(model, batch=model.manifest.batch))
 
@@ -36,7 +36,7 @@ class DeviceRig:
         self.cuda = DriverCuda(choose_gpu("cuda"))
 
     def model_network(self, model):
-        from yoloship.model.gpu_backend import TorchDeviceNetwork
+        from yoloship.model.backends.pytorch_gpu import TorchDeviceNetwork
 
         return TorchDeviceNetwork(model, self.cuda)
 

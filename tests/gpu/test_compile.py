@@ -14,7 +14,7 @@ from tests.gpu.double import NetworkOnDouble, StrictCuda
 from tests.support import manifest_of, random_maps
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.gpu.arguments import c_types
-from yoloship.runtime.gpu.pipeline import GpuPipeline
+from yoloship.runtime.gpu.runner import GpuRunner
 
 COMPILE = """
 import importlib, json, sys, numpy
@@ -46,7 +46,7 @@ def launched():
     """Each kernel and signature that the pipeline launches, for FP32 and FP16 networks."""
     found = set()
     for dtype in (np.float32, np.float16):
-        pipeline = GpuPipeline(
+        pipeline = GpuRunner(
             cuda := StrictCuda(), lambda c, d=dtype: NetworkOnDouble(c, Constant(), d)
         )
         pipeline.detect([np.zeros((4, 4, 3), np.uint8)], Settings(1))
@@ -81,7 +81,7 @@ COMPILE_TRITON = """
 import json, sys, torch, triton
 from triton.backends.compiler import GPUTarget
 from yoloship.model import ops
-from yoloship.model.tensor_cores import kernels, launches, tiles
+from yoloship.model.backends.tensor_cores import kernels, launches, tiles
 
 arch, shared_bytes = map(int, sys.argv[1:])
 chip, compiled = tiles.Chip(16, shared_bytes), []

@@ -10,10 +10,10 @@ import torch
 
 from tests.support import assert_same_boxes, share_matched, small_model
 from yoloship import Detector
+from yoloship.artefact.manifest import Canvas
 from yoloship.errors import DeviceError
 from yoloship.export import export
 from yoloship.model.checkpoint import save_checkpoint
-from yoloship.runtime.manifest import Canvas
 from yoloship.runtime.probe import structured_picture
 
 pytestmark = pytest.mark.gpu
@@ -72,7 +72,7 @@ def test_each_backend_finds_the_cpus_boxes(checkpoint, backend, precision):
                     assert share_matched(found, expected) >= 0.85
 
 
-def test_f25_auto_picks_the_gpu_and_an_absent_gpu_is_an_error(checkpoint):
+def test_auto_picks_the_gpu_and_an_absent_gpu_is_an_error(checkpoint):
     with Detector(checkpoint) as detector:
         assert detector.device == "cuda:0"
     with pytest.raises(DeviceError, match="cuda:99"):
@@ -99,7 +99,7 @@ def slowly_filled(frame):
 
 
 @pytest.mark.parametrize("producer", ["torch", "torch_side_stream", "cupy", "interface_only"])
-def test_f24_a_gpu_array_is_read_only_after_its_producer_has_written_it(detector, producer):
+def test_a_gpu_array_is_read_only_after_its_producer_has_written_it(detector, producer):
     expected = detector(FRAME, conf=CONF)
 
     with torch.cuda.stream(torch.cuda.Stream() if producer == "torch_side_stream" else None):
@@ -112,9 +112,7 @@ def test_f24_a_gpu_array_is_read_only_after_its_producer_has_written_it(detector
     assert_same_boxes(found, expected, 0, 0)
 
 
-def test_f22_f24_results_repeat_while_other_threads_load_detectors_and_churn_memory(
-    checkpoint, detector
-):
+def test_results_repeat_while_other_threads_load_detectors_and_churn_memory(checkpoint, detector):
     expected, stop = detector(FRAME, conf=CONF), threading.Event()
 
     def churn():
@@ -141,7 +139,7 @@ def test_f22_f24_results_repeat_while_other_threads_load_detectors_and_churn_mem
         busy.result()
 
 
-def test_f26_gpu_memory_is_flat_over_10000_frames_and_repeated_loads(checkpoint, detector):
+def test_gpu_memory_is_flat_over_10000_frames_and_repeated_loads(checkpoint, detector):
     def used():
         free, total = torch.cuda.mem_get_info()
         return total - free

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import assert_same_boxes, manifest_of, random_maps
+from yoloship.artefact.manifest import Level
 from yoloship.errors import ImageError, ModelError
 from yoloship.runtime.decode import decode
 from yoloship.runtime.detections import Settings
@@ -12,7 +13,6 @@ from yoloship.runtime.gpu.postprocess import Capacity, Postprocess
 from yoloship.runtime.gpu.preprocess import Preprocess
 from yoloship.runtime.images import load_image
 from yoloship.runtime.letterbox import letterbox_batch
-from yoloship.runtime.manifest import Level
 from yoloship.runtime.nms import nms
 
 DARKNET_LEVELS = (Level(16, ((10, 14), (23, 27), (37, 58)), 1.05, "exp"),)
@@ -84,7 +84,7 @@ def test_an_empty_image_beside_a_full_one_gets_no_boxes(rig):
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
-def test_f22_equal_scores_go_to_the_lower_index(rig, multi_label):
+def test_equal_scores_go_to_the_lower_index(rig, multi_label):
     manifest = manifest_of(32, 32)
     maps = [np.ones_like(raw) for raw in random_maps(manifest)]
 
@@ -94,7 +94,7 @@ def test_f22_equal_scores_go_to_the_lower_index(rig, multi_label):
 
 
 @pytest.mark.parametrize("caps", [{"max_candidates": 11}, {"max_detections": 5}], ids=str)
-def test_f21_a_cap_keeps_the_best_and_is_reported(rig, caps):
+def test_a_cap_keeps_the_best_and_is_reported(rig, caps):
     manifest = manifest_of()
     maps = random_maps(manifest, objectness=3)
 
@@ -109,7 +109,7 @@ def test_f21_a_cap_keeps_the_best_and_is_reported(rig, caps):
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("field", [0, 4, 7])
-def test_f10_a_non_finite_output_is_an_error(rig, field, value):
+def test_a_non_finite_output_is_an_error(rig, field, value):
     manifest = manifest_of(32, 16)
     maps = random_maps(manifest, objectness=9)
     maps[1][0, field, 0, 1] = value
@@ -179,7 +179,7 @@ def assert_same_canvas(found, pictures, manifest):
     ],
     ids=["wide", "tall", "stretch"],
 )
-def test_f18_letterbox_matches_opencv_for_any_image_shape(rig, manifest, dtype):
+def test_letterbox_matches_opencv_for_any_image_shape(rig, manifest, dtype):
     sizes = [(48, 96), (75, 133), (9, 7), (16, 32), (300, 2), (1, 1), (64, 64)]
     pictures = [noise(*size, 3) for size in sizes]
 
@@ -196,7 +196,7 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
-def test_f28_a_gpu_array_of_any_strides_is_read_in_place(rig, view):
+def test_a_gpu_array_of_any_strides_is_read_in_place(rig, view):
     manifest, pixels = manifest_of(32, 16), noise(40, 60, 4)
     images = [noise(20, 20, 3), rig.on_gpu(pixels, VIEWS[view])]
 
@@ -208,6 +208,6 @@ def test_f28_a_gpu_array_of_any_strides_is_read_in_place(rig, view):
 @pytest.mark.parametrize(
     "array", [np.zeros((8, 8, 3), np.float32), noise(3, 8, 8)], ids=["float", "chw"]
 )
-def test_f28_a_gpu_array_of_unclear_meaning_is_refused(rig, array):
+def test_a_gpu_array_of_unclear_meaning_is_refused(rig, array):
     with pytest.raises(ImageError, match="must be"):
         gpu_canvas(rig.cuda, manifest_of(), [rig.on_gpu(array)])

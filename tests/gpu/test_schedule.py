@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from tests.support import small_model
+from yoloship.artefact.manifest import Canvas, Level
 from yoloship.model import ops
+from yoloship.model.backends.tensor_cores.tiles import Chip, Product, choose_tile
 from yoloship.model.builder import GraphBuilder
-from yoloship.model.fuse import fuse
 from yoloship.model.graph import INPUT
 from yoloship.model.initialise import fill_missing_weights
 from yoloship.model.network import Network
-from yoloship.model.rewrite import optimise
-from yoloship.model.tensor_cores.tiles import Chip, Product, choose_tile
-from yoloship.runtime.manifest import Canvas, Level
+from yoloship.model.passes.fuse import fuse
+from yoloship.model.passes.rewrite import optimise
 from yoloship.runtime.probe import relative_error
 
 pytest.importorskip("triton")
@@ -51,7 +51,7 @@ MODELS = {"tiny": lambda: fuse(small_model("64x32")), "awkward": awkward_model}
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
 def test_the_schedule_is_as_near_the_fp32_module_as_the_fp16_module_is(name, device):
-    from yoloship.model.tensor_cores.schedule import Schedule
+    from yoloship.model.backends.tensor_cores.schedule import Schedule
 
     model = MODELS[name]()
     images = torch.rand(3, *model.manifest.input_shape, generator=torch.Generator().manual_seed(0))
@@ -74,7 +74,7 @@ def test_the_schedule_is_as_near_the_fp32_module_as_the_fp16_module_is(name, dev
 def test_a_convolution_between_slices_is_pytorchs_and_writes_nothing_else(
     geometry, channels, device
 ):
-    from yoloship.model.tensor_cores.launches import Convolution
+    from yoloship.model.backends.tensor_cores.launches import Convolution
 
     torch.manual_seed(0)
     kernel, stride, padding, dilation = geometry

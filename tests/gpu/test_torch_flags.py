@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from yoloship.model.gpu_backend import exact_tuned_cudnn
+from yoloship.model.backends.pytorch_gpu import exact_tuned_cudnn
 
 
 @pytest.mark.parametrize("precision", ["tf32", "ieee"])

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from tests.model.samples import lively, run
+from yoloship.artefact.options import ModelOptions
 from yoloship.errors import ModelError
 from yoloship.model.architectures import ARCHITECTURES, build_model, describe
-from yoloship.model.fuse import fuse
 from yoloship.model.graph import count_parameters, multiply_adds, weight_shapes
 from yoloship.model.load import load_model
-from yoloship.runtime.options import ModelOptions
+from yoloship.model.passes.fuse import fuse
 
 # Parameters as built and fused, input size, and GFLOPs fused and as built, for 80 classes.
 PUBLISHED = {

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from yoloship.artefact.options import ModelOptions
 from yoloship.errors import ModelError
 from yoloship.model.architectures import build_model
 from yoloship.model.checkpoint import (
@@ -13,7 +14,6 @@ from yoloship.model.checkpoint import (
     save_checkpoint,
 )
 from yoloship.model.load import load_model
-from yoloship.runtime.options import ModelOptions
 
 MODEL = build_model("yolov7-w6", ["猫", "dog"], width=0.05)
 

@@ -7,15 +7,15 @@ import torch.nn.functional as F
 from msgspec.structs import replace
 
 from tests.model.samples import CFG, CFG_VALUES, FIRST_LAYER_VALUES, write_darknet_files, write_text
+from yoloship.artefact.manifest import Canvas, Level
+from yoloship.artefact.options import NO_OPTIONS, ModelOptions
 from yoloship.errors import ModelError
 from yoloship.model.architectures import build_model
 from yoloship.model.checkpoint import save_checkpoint
-from yoloship.model.fuse import fuse
 from yoloship.model.importers.darknet_writer import write_darknet
 from yoloship.model.load import has_weights, load_for_training, load_model
 from yoloship.model.network import Network
-from yoloship.runtime.manifest import Canvas, Level
-from yoloship.runtime.options import NO_OPTIONS, ModelOptions
+from yoloship.model.passes.fuse import fuse
 
 
 def test_f5_the_manifest_follows_the_cfg_with_the_finest_level_first(tmp_path):

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from tests.model import samples
+from yoloship.artefact.options import NO_OPTIONS
 from yoloship.errors import ModelError
 from yoloship.model.architectures import build_model
 from yoloship.model.checkpoint import save_checkpoint
-from yoloship.model.fuse import fuse
 from yoloship.model.load import load_for_training, load_model
-from yoloship.runtime.options import NO_OPTIONS
+from yoloship.model.passes.fuse import fuse
 
 MODEL = samples.lively(build_model("yolov7-w6", ["cat", "dog"], width=0.05))
 

@@ -5,11 +5,11 @@ import pytest
 
 from tests.model.samples import write_text
 from yoloship import Detector
+from yoloship.artefact.manifest import BatchRange
+from yoloship.artefact.options import NO_OPTIONS, ModelOptions
+from yoloship.artefact.reader import open_onnx
 from yoloship.errors import ModelError
 from yoloship.export import export
-from yoloship.runtime.artefacts import open_onnx
-from yoloship.runtime.manifest import BatchRange
-from yoloship.runtime.options import NO_OPTIONS, ModelOptions
 from yoloship.workflows import inspect
 
 DECODE = """

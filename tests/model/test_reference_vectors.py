@@ -8,16 +8,16 @@ import pytest
 import torch
 
 from tests.model.samples import run
-from yoloship.export.engine import build_plan
-from yoloship.export.onnx_writer import to_onnx
-from yoloship.model.fuse import fuse
+from yoloship.artefact.options import ModelOptions
+from yoloship.export.onnx.writer import to_onnx
+from yoloship.export.tensorrt import build_plan
 from yoloship.model.graph import Model
 from yoloship.model.load import load_model
+from yoloship.model.passes.fuse import fuse
 from yoloship.runtime.backends.onnx_runtime import open_session
 from yoloship.runtime.decode import decode, decode_all
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.nms import nms
-from yoloship.runtime.options import ModelOptions
 from yoloship.workflows.evaluate import evaluate
 
 UPSTREAM = ["custom", "yolov7-deploy", "yolov7-fused", "yolov7-tiny", "yolov7-tiny-1class"]

@@ -13,13 +13,13 @@ import onnx
 import pytest
 
 from tests.model import samples
+from yoloship.artefact.manifest import BatchRange, Canvas, Level, Manifest
+from yoloship.artefact.onnx_file import metadata
 from yoloship.export import export
 from yoloship.export.quantise.calibration import Calibration
 from yoloship.model.checkpoint import TrainingState, load_training_state, save_checkpoint
 from yoloship.model.importers.darknet_writer import write_darknet
 from yoloship.model.load import load_model
-from yoloship.runtime.manifest import BatchRange, Canvas, Level, Manifest
-from yoloship.runtime.onnx_file import metadata
 from yoloship.runtime.probe import probe_input
 from yoloship.train.folder import load_run
 

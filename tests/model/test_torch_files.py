@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from tests.model.samples import YAML, lively, run, save_state_dict, write_text
+from yoloship.artefact.options import NO_OPTIONS, ModelOptions
 from yoloship.errors import ModelError
 from yoloship.model import ops
 from yoloship.model.architectures import ARCHITECTURES, build_model
 from yoloship.model.importers.torch_file import open_torch_file
 from yoloship.model.load import load_for_training, load_model
-from yoloship.runtime.options import NO_OPTIONS, ModelOptions
 
 FORMATS = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 TINY = lively(build_model("yolov7-tiny", ["0", "1"], width=0.1))

@@ -6,12 +6,12 @@ import pytest
 
 from tests.runtime.toy import changed, write_onnx
 from tests.support import manifest_of
+from yoloship.artefact.manifest import BatchRange, Canvas, Level, Manifest
+from yoloship.artefact.options import ModelOptions
+from yoloship.artefact.reader import artefact_kind, manifest_beside, read_manifest
+from yoloship.artefact.records import EngineRecord, Probe
 from yoloship.errors import ModelError, YoloshipError
 from yoloship.files import sha256_of
-from yoloship.runtime.artefacts import artefact_kind, manifest_beside, read_manifest
-from yoloship.runtime.export_records import EngineRecord, Probe
-from yoloship.runtime.manifest import BatchRange, Canvas, Level, Manifest
-from yoloship.runtime.options import ModelOptions
 
 VERSION_1 = """{"format_version": 1, "architecture": "yolov7-tiny", "names": ["cat", "犬"],
 "levels": [{"stride": 8, "anchors": [[10, 13]], "scale_xy": 2.0, "size_rule": "squared"}],
@@ -61,7 +61,7 @@ def test_an_unusable_manifest_is_refused_with_file_and_cause(change, cause):
         Manifest.from_json(json.dumps(json.loads(VERSION_1) | change), "model.json")
 
 
-def test_f18_sizes_are_written_width_first():
+def test_sizes_are_written_width_first():
     assert Canvas.parse(" 640 X 384") == Canvas(width=640, height=384)
     assert Canvas.parse(320) == Canvas(320, 320)
 
@@ -95,19 +95,19 @@ def test_a_plan_without_a_manifest_takes_its_onnx_files(plan, tmp_path):
     assert read_manifest(plan, ModelOptions(manifest=write_onnx(tmp_path))).architecture == "toy"
 
 
-def test_f09_a_file_with_a_fixed_grid_refuses_another_size(plan, tmp_path):
+def test_a_file_with_a_fixed_grid_refuses_another_size(plan, tmp_path):
     for path in (plan, write_onnx(tmp_path, layout="decoded")):
         with pytest.raises(ModelError, match=r"built for size 64x32 only.*--size 96x96"):
             read_manifest(path, ModelOptions(size=96))
 
 
 @pytest.mark.parametrize("option", ["cfg", "anchors"])
-def test_f03_a_file_that_describes_itself_refuses_a_second_description(tmp_path, option):
+def test_a_file_that_describes_itself_refuses_a_second_description(tmp_path, option):
     with pytest.raises(ModelError, match=f"--{option} does not apply"):
         read_manifest(write_onnx(tmp_path), ModelOptions(**{option: "file"}))
 
 
-def test_f29_a_names_file_may_have_a_bom_crlf_blank_lines_and_any_alphabet(plan, tmp_path):
+def test_a_names_file_may_have_a_bom_crlf_blank_lines_and_any_alphabet(plan, tmp_path):
     (names := tmp_path / "names.txt").write_bytes("\ufeff猫 \r\n\r\n\tchien é\r\nb\r\n".encode())
 
     assert read_manifest(plan, ModelOptions(names=names)).names == ("猫", "chien é", "b")

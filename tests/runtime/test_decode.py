@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import LEVELS, manifest_of, random_maps, slow_decode
+from yoloship.artefact.manifest import Level
 from yoloship.errors import ModelError
 from yoloship.runtime.decode import decode, decode_all
 from yoloship.runtime.detections import Settings
-from yoloship.runtime.manifest import Level
 
 DARKNET = tuple(Level(level.stride, level.anchors, 1.05, "exp") for level in LEVELS)
 MANIFESTS = {
@@ -42,7 +42,7 @@ def slow_candidates(maps, manifest, settings):
 
 @each_manifest
 @given(st.integers(0, 999), thresholds, st.booleans(), st.data())
-def test_f18_decode_equals_a_loop_over_every_cell(manifest, seed, conf, multi_label, data):
+def test_decode_equals_a_loop_over_every_cell(manifest, seed, conf, multi_label, data):
     ids = st.integers(0, len(manifest.names) - 1)
     settings = Settings(
         conf,
@@ -82,7 +82,7 @@ def test_a_score_one_step_over_the_threshold_passes_and_an_equal_one_does_not(lo
 
 @pytest.mark.parametrize("multi_label", [False, True])
 @pytest.mark.parametrize(("rule", "score"), [("objectness", 1.0), ("product", 0.5)])
-def test_f08_an_untrained_class_output_does_not_halve_the_score(rule, score, multi_label):
+def test_an_untrained_class_output_does_not_halve_the_score(rule, score, multi_label):
     manifest = manifest_of(classes=1, score_rule=rule)
     maps = [np.zeros(shape, np.float32) for shape in manifest.output_shapes]
     maps[1][4, 0, 0] = 20
@@ -94,7 +94,7 @@ def test_f08_an_untrained_class_output_does_not_halve_the_score(rule, score, mul
 
 @each_manifest
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_f10_a_non_finite_output_is_an_error_and_never_no_objects(manifest, value):
+def test_a_non_finite_output_is_an_error_and_never_no_objects(manifest, value):
     maps = [np.full_like(raw, value) for raw in one_image(manifest)]
 
     with pytest.raises(ModelError, match="NaN or infinite"):
@@ -102,7 +102,7 @@ def test_f10_a_non_finite_output_is_an_error_and_never_no_objects(manifest, valu
 
 
 @pytest.mark.parametrize("field", [0, 2, 6], ids=["centre", "size", "class"])
-def test_f10_one_nan_in_a_confident_cell_is_an_error_that_advises_fp32(field):
+def test_one_nan_in_a_confident_cell_is_an_error_that_advises_fp32(field):
     manifest = manifest_of(precision="fp16")
     maps = one_image(manifest)
     maps[0][4, 1, 1], maps[0][field, 1, 1] = 5, np.nan
@@ -113,7 +113,7 @@ def test_f10_one_nan_in_a_confident_cell_is_an_error_that_advises_fp32(field):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
-def test_f20_extreme_logits_of_either_precision_decode_to_finite_float32(dtype):
+def test_extreme_logits_of_either_precision_decode_to_finite_float32(dtype):
     manifest = MANIFESTS["darknet"]
     maps = [(np.sign(raw) * 60000).astype(dtype) for raw in one_image(manifest)]
 

@@ -74,7 +74,7 @@ def test_a_setting_out_of_range_is_refused_by_name(mistake):
         Settings(**mistake)
 
 
-def test_f07_the_eval_preset_takes_its_overlap_from_the_model():
+def test_the_eval_preset_takes_its_overlap_from_the_model():
     preset = Settings.for_evaluation(manifest_of(eval_iou=0.6))
 
     assert (preset.conf, preset.iou, preset.multi_label) == (0.001, 0.6, True)

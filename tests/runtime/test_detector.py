@@ -42,7 +42,7 @@ def detector(tmp_path):
 
 
 @pytest.mark.parametrize(("width", "height"), [(64, 32), (32, 64)], ids=["wide", "tall"])
-def test_f17_f18_boxes_equal_those_of_the_whole_chain_written_out(write, width, height):
+def test_boxes_equal_those_of_the_whole_chain_written_out(write, width, height):
     model = toy_model(f"{width}x{height}")
     small = picture(0, 32, 32)
     left, top = (width - 32) // 2, (height - 32) // 2
@@ -65,7 +65,7 @@ def test_f17_f18_boxes_equal_those_of_the_whole_chain_written_out(write, width, 
     np.testing.assert_allclose(found.xyxy, expected.clip(0, 96), atol=1e-3)
 
 
-def test_f19_a_result_depends_on_neither_its_batch_nor_later_calls(write):
+def test_a_result_depends_on_neither_its_batch_nor_later_calls(write):
     images = [picture(variant, 60 + 9 * variant, 70 - 3 * variant) for variant in range(11)]
     with Detector(write()) as detector:
         together = detector(images)
@@ -78,7 +78,7 @@ def test_f19_a_result_depends_on_neither_its_batch_nor_later_calls(write):
         assert_same_boxes(found, expected)
 
 
-def test_f08_a_one_class_model_scores_by_objectness_in_every_form(write):
+def test_a_one_class_model_scores_by_objectness_in_every_form(write):
     model = toy_model(names=("cell",), score_rule="objectness")
     for head in ("head0", "head1"):  # a class output of -9 would leave no score over 0.001
         model = toy.with_weight(
@@ -89,7 +89,7 @@ def test_f08_a_one_class_model_scores_by_objectness_in_every_form(write):
         assert detector(picture()).score[0] > 0.6
 
 
-def test_f22_100_runs_give_identical_output(detector):
+def test_100_runs_give_identical_output(detector):
     flat = np.full((32, 64, 3), 200, np.uint8)  # every cell of an anchor ties
 
     results = [detector(flat, conf=0.05) for _ in range(100)]
@@ -98,7 +98,7 @@ def test_f22_100_runs_give_identical_output(detector):
     assert len({found.xyxy.tobytes() + found.score.tobytes() for found in results}) == 1
 
 
-def test_f23_eight_threads_get_the_serial_results(write):
+def test_eight_threads_get_the_serial_results(write):
     jobs = [(picture(index % 5), 0.2 + index % 3 / 10) for index in range(48)]
     with Detector(write()) as detector, ThreadPoolExecutor(8) as pool:
         threaded = list(pool.map(lambda job: detector(job[0], conf=job[1]), jobs))
@@ -106,7 +106,7 @@ def test_f23_eight_threads_get_the_serial_results(write):
             assert_same_boxes(found, detector(image, conf=conf), 0, 0)
 
 
-def test_f27_f28_f29_a_photo_gives_the_same_boxes_through_every_entry(detector, tmp_path):
+def test_a_photo_gives_the_same_boxes_through_every_entry(detector, tmp_path):
     upright, path, exif = picture(), tmp_path / "写真 é.png", Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     Image.fromarray(np.rot90(upright)[..., ::-1].copy()).save(path, exif=exif)
@@ -140,7 +140,7 @@ def test_nothing_found_is_an_ordinary_result(detector):
     assert (found.xyxy.dtype, found.score.dtype, found.class_id.dtype) == ("f4", "f4", "i4")
 
 
-def test_f09_raw_maps_run_at_other_sizes_as_the_checkpoint_does(tmp_path):
+def test_raw_maps_run_at_other_sizes_as_the_checkpoint_does(tmp_path):
     files = write_onnx(tmp_path), write_checkpoint(tmp_path)
     for size in (96, "48x112"):
         with Detector(files[0], size=size) as exported, Detector(files[1], size=size) as source:
@@ -159,7 +159,7 @@ def test_a_bad_image_leaves_the_detector_usable_and_closing_does_not(detector):
         detector(picture())
 
 
-def test_f26_memory_is_flat_over_10000_frames(detector):
+def test_memory_is_flat_over_10000_frames(detector):
     def blocks_after(frames):
         for index in range(frames):
             detector(frame, conf=0.999 + index / 1e8)
@@ -172,7 +172,7 @@ def test_f26_memory_is_flat_over_10000_frames(detector):
     assert blocks_after(10_000) - before < 500
 
 
-def test_f26_closing_frees_the_network_at_once(write):
+def test_closing_frees_the_network_at_once(write):
     detector = Detector(write())
     network = weakref.ref(detector._pipeline._network)
 
@@ -181,7 +181,7 @@ def test_f26_closing_frees_the_network_at_once(write):
     assert network() is None
 
 
-def test_f25_auto_says_what_it_chose(tmp_path, caplog):
+def test_auto_says_what_it_chose(tmp_path, caplog):
     with caplog.at_level(logging.INFO, "yoloship"), Detector(write_onnx(tmp_path)) as detector:
         assert (detector.backend, detector.device) == ("onnxruntime", "cpu")
 
@@ -189,12 +189,12 @@ def test_f25_auto_says_what_it_chose(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("device", ["cuda", "CUDA:3", torch.device("cuda:0"), "gpu", 0], ids=repr)
-def test_f25_a_device_that_cannot_be_used_is_an_error(write, device):
+def test_a_device_that_cannot_be_used_is_an_error(write, device):
     with pytest.raises(DeviceError, match=f"Device '{device}'"):
         Detector(write(), device=device)
 
 
-def test_f25_a_backend_that_cannot_use_the_gpu_fails_when_asked_to(write, monkeypatch):
+def test_a_backend_that_cannot_use_the_gpu_fails_when_asked_to(write, monkeypatch):
     monkeypatch.setattr(devices, "gpus", lambda: (H100,))
 
     with pytest.raises(DeviceError, match=r"onnxruntime-gpu|This PyTorch"):
@@ -203,13 +203,13 @@ def test_f25_a_backend_that_cannot_use_the_gpu_fails_when_asked_to(write, monkey
         assert detector.device == "cpu"
 
 
-def test_f25_a_precision_that_cannot_be_used_is_an_error(write):
+def test_a_precision_that_cannot_be_used_is_an_error(write):
     with pytest.raises(YoloshipError, match="fp16"):
         Detector(write(), precision="fp16")
 
 
 @pytest.mark.parametrize(("driver", "extra"), [((12, 6), "cuda12"), ((13, 0), "cuda")])
-def test_f33_asking_for_a_gpu_without_the_extra_names_the_one_for_the_driver(
+def test_asking_for_a_gpu_without_the_extra_names_the_one_for_the_driver(
     monkeypatch, driver, extra
 ):
     monkeypatch.setattr(devices, "has_cuda_extra", lambda: False)

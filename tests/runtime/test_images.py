@@ -48,7 +48,7 @@ def png_declaring(width, height):
     return bytes(content)
 
 
-def test_f28_every_form_of_one_picture_gives_the_same_bgr_pixels(tmp_path):
+def test_every_form_of_one_picture_gives_the_same_bgr_pixels(tmp_path):
     (path := tmp_path / "a.png").write_bytes(content := encoded(RGB))
     opaque = np.dstack([BGR, np.full(BGR.shape[:2], 255, np.uint8)])
     strided = np.asfortranarray(BGR[::-1])[::-1]
@@ -60,7 +60,7 @@ def test_f28_every_form_of_one_picture_gives_the_same_bgr_pixels(tmp_path):
 
 
 @pytest.mark.parametrize("shape", [(16, 24), (16, 24, 1)], ids=str)
-def test_f28_a_grey_array_becomes_three_equal_channels(shape):
+def test_a_grey_array_becomes_three_equal_channels(shape):
     assert np.array_equal(load_image(BGR[..., 0].reshape(shape)), GREY)
 
 
@@ -119,7 +119,7 @@ def test_16_bit_colour_is_scaled():
 
 @pytest.mark.parametrize("orientation", STORED)
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
-def test_f27_each_exif_orientation_comes_out_upright(tmp_path, kind, orientation):
+def test_each_exif_orientation_comes_out_upright(tmp_path, kind, orientation):
     stored = Image.fromarray(STORED[orientation](BGR)[..., ::-1].copy())
     options = {"JPEG": {"quality": 100, "subsampling": 0}, "WEBP": {"lossless": True}}.get(kind, {})
     content = encoded(stored, kind, exif=exif_of(orientation), **options)
@@ -131,7 +131,7 @@ def test_f27_each_exif_orientation_comes_out_upright(tmp_path, kind, orientation
     assert image_size(path) == (24, 16)
 
 
-def test_f27_real_photographs_of_each_orientation_agree(shared):
+def test_real_photographs_of_each_orientation_agree(shared):
     upright, *others = sorted((shared / "data/exif_orientation").glob("*.jpg"))
     expected = load_image(upright)[::8, ::8].astype(int)
 
@@ -214,12 +214,12 @@ def test_the_limit_holds_for_a_pil_image_that_is_not_yet_decoded():
         pytest.param(".", "Is a directory", id="folder"),
     ],
 )
-def test_f28_input_whose_meaning_would_be_a_guess_is_refused(source, cause):
+def test_input_whose_meaning_would_be_a_guess_is_refused(source, cause):
     with pytest.raises(ImageError, match=cause):
         load_image(source)
 
 
-def test_f29_a_folder_is_searched_in_order_whatever_the_case_or_alphabet(tmp_path):
+def test_a_folder_is_searched_in_order_whatever_the_case_or_alphabet(tmp_path):
     wanted = ["b.JPG", "写真 é.png", "sub/a.webp"]
     for name in [*wanted, "._b.JPG", ".cache/c.jpg", "notes.txt", "png"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)

@@ -39,7 +39,7 @@ def test_the_canvas_is_a_centred_rgb_resize_amid_padding(width, height, canvas, 
 
 
 @given(st.integers(40, 400), st.integers(40, 400), CANVASES, RULES)
-def test_f17_f18_a_painted_rectangle_maps_back_to_its_place(width, height, canvas, rule):
+def test_a_painted_rectangle_maps_back_to_its_place(width, height, canvas, rule):
     pixels = np.zeros((height, width, 3), np.uint8)
     left, top, right, bottom = box = width // 5, height // 3, width * 3 // 4, height * 7 // 8
     pixels[top:bottom, left:right] = 255
@@ -52,7 +52,7 @@ def test_f17_f18_a_painted_rectangle_maps_back_to_its_place(width, height, canva
     assert (np.abs(at.to_source(seen)[0] - box) <= canvas_pixel).all()
 
 
-def test_f17_the_inverse_uses_the_rounded_size_and_clips_to_the_image():
+def test_the_inverse_uses_the_rounded_size_and_clips_to_the_image():
     at = place(1333, 751, manifest_of(640, 640))
     edges = np.array([[0, 139, 640, 500], [-9, 0, 700, 640]], np.float32)
 

@@ -60,7 +60,7 @@ def test_nms_equals_a_greedy_loop(agnostic, seed, count, block, iou, caps):
         assert_equals_the_loop(crowd(seed, count), settings)
 
 
-def test_f20_large_coordinates_and_many_classes_lose_no_precision():
+def test_large_coordinates_and_many_classes_lose_no_precision():
     candidates = crowd(0, 700, classes=40, spread=12, offset=8000)
 
     assert_equals_the_loop(
@@ -89,7 +89,7 @@ def test_a_suppressed_box_suppresses_nothing_along_a_long_chain():
     assert kept.xyxy.tolist() == boxes[::2]
 
 
-def test_f22_equal_scores_go_to_the_lower_index():
+def test_equal_scores_go_to_the_lower_index():
     boxes = [
         [100 * (index // 2), 0, 100 * (index // 2) + 40, 40 + index % 2] for index in range(600)
     ]
@@ -101,7 +101,7 @@ def test_f22_equal_scores_go_to_the_lower_index():
 
 @pytest.mark.parametrize("cap", ["max_candidates", "max_detections"])
 @pytest.mark.parametrize(("limit", "capped"), [(3, True), (5, False), (6, False)])
-def test_f21_trap14_a_cap_keeps_the_best_and_says_when_it_was_hit(cap, limit, capped):
+def test_trap14_a_cap_keeps_the_best_and_says_when_it_was_hit(cap, limit, capped):
     scores = [0.3, 0.9, 0.4, 0.8, 0.7]
     apart = candidates_of([[50 * index, 0, 50 * index + 9, 9] for index in range(5)], scores)
 

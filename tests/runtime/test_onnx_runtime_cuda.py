@@ -28,7 +28,7 @@ def plug_in_gpu(monkeypatch):
 
 
 @pytest.mark.parametrize(("layout", "batch"), [("heads", "1:2:2"), ("decoded", "2")])
-def test_f19_f24_it_runs_on_our_stream_and_is_never_captured(tmp_path, plug_in_gpu, layout, batch):
+def test_it_runs_on_our_stream_and_is_never_captured(tmp_path, plug_in_gpu, layout, batch):
     path = write_onnx(tmp_path, toy_model("32x16"), layout, batch)
     with Detector(path) as cpu:
         expected = cpu(IMAGES, conf=0.4)
@@ -44,7 +44,7 @@ def test_f19_f24_it_runs_on_our_stream_and_is_never_captured(tmp_path, plug_in_g
 
 
 @pytest.mark.parametrize("device", ["auto", "cuda"])
-def test_f25_a_cuda_provider_that_falls_back_to_the_cpu_is_an_error(tmp_path, plug_in_gpu, device):
+def test_a_cuda_provider_that_falls_back_to_the_cpu_is_an_error(tmp_path, plug_in_gpu, device):
     cuda = plug_in_gpu(loads=False)
 
     with pytest.raises(DeviceError, match="CUDA provider did not load"):

@@ -4,17 +4,17 @@ import pytest
 from onnx import numpy_helper
 
 from tests.support import assert_same_boxes, small_model
+from yoloship.artefact.manifest import BatchRange, Canvas
 from yoloship.errors import ModelError
-from yoloship.export.half import convert_to_half
-from yoloship.export.onnx_writer import to_onnx
-from yoloship.model.fuse import fuse
+from yoloship.export.onnx.half import convert_to_half
+from yoloship.export.onnx.writer import to_onnx
+from yoloship.model.passes.fuse import fuse
 from yoloship.runtime.backends.onnx_runtime import CpuNetwork, SparseCpuNetwork
 from yoloship.runtime.backends.sparse_heads import make_sparse
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.letterbox import letterbox_batch
-from yoloship.runtime.manifest import BatchRange, Canvas
-from yoloship.runtime.pipeline import HostPipeline
 from yoloship.runtime.probe import structured_picture
+from yoloship.runtime.runner import CpuRunner
 
 PICTURES = [structured_picture(Canvas(150, 80), variant) for variant in range(3)]
 
@@ -26,12 +26,12 @@ def model():
 
 def sparse_pipeline(proto, manifest):
     assert make_sparse(proto, manifest)
-    return HostPipeline(SparseCpuNetwork(proto, manifest, "sparse"))
+    return CpuRunner(SparseCpuNetwork(proto, manifest, "sparse"))
 
 
 @pytest.fixture(scope="module")
 def pipelines(model):
-    dense = HostPipeline(CpuNetwork(to_onnx(model), model.manifest, "dense"))
+    dense = CpuRunner(CpuNetwork(to_onnx(model), model.manifest, "dense"))
     return sparse_pipeline(to_onnx(model), model.manifest), dense
 
 
@@ -55,7 +55,7 @@ def test_sparse_heads_still_give_whole_maps_when_asked(pipelines, model):
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
-def test_f10_an_objectness_that_is_not_finite_is_an_error(model, value):
+def test_an_objectness_that_is_not_finite_is_an_error(model, value):
     proto = to_onnx(model)
     bias = next(t for t in proto.graph.initializer if t.name == f"{model.graph.outputs[0]}.bias")
     values = numpy_helper.to_array(bias).copy()

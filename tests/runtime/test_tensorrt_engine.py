@@ -14,13 +14,13 @@ from tests.runtime.toy import changed, picture, toy_model, with_weight, write_on
 from tests.runtime.vendor_mocks import FakeTensorRT, NestingCuda, RealSession
 from tests.support import assert_same_boxes, share_matched
 from yoloship import Detector
+from yoloship.artefact.manifest import Level
+from yoloship.artefact.reader import manifest_beside, onnx_beside, read_manifest
+from yoloship.artefact.records import EngineRecord
 from yoloship.errors import DeviceError, MissingExtraError, ModelError, ParityError
 from yoloship.runtime import devices
-from yoloship.runtime.artefacts import manifest_beside, onnx_beside, read_manifest
 from yoloship.runtime.backends import tensorrt_engine, tensorrt_library
 from yoloship.runtime.detections import Settings
-from yoloship.runtime.export_records import EngineRecord
-from yoloship.runtime.manifest import Level
 from yoloship.runtime.probe import make_probe, probe_input
 
 VERSIONS = {"tensorrt": "10.3.0", "tensorrt_rtx": "1.7.1"}
@@ -86,7 +86,7 @@ def assert_as_on_the_cpu(found, path, images):
 
 
 @pytest.mark.parametrize(("layout", "batch"), [("heads", "1:2:2"), ("decoded", "2")])
-def test_f19_f23_an_engine_replays_as_a_graph_from_any_thread(machine, layout, batch):
+def test_an_engine_replays_as_a_graph_from_any_thread(machine, layout, batch):
     path = machine.build(layout=layout, batch=batch)
 
     with Detector(path) as detector, ThreadPoolExecutor(1) as pool:
@@ -115,7 +115,7 @@ def test_heads_of_one_size_keep_their_own_anchors(machine):
         assert_as_on_the_cpu(detector(IMAGES[:1], conf=CONF), path, IMAGES[:1])
 
 
-def test_f09_f10_another_tools_plan_gives_its_own_batch_range_and_types(machine):
+def test_another_tools_plan_gives_its_own_batch_range_and_types(machine):
     proto = onnx.load(write_onnx(machine.folder, toy_model(SIZE), batch="1:2:5", name="half.onnx"))
     for value in [*proto.graph.input, *proto.graph.output]:
         value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
@@ -143,7 +143,7 @@ def test_a_plan_that_is_not_its_manifests_network_is_refused(machine):
         Detector(path)
 
 
-def test_f13_a_plan_of_another_version_names_both_and_the_rebuild_command(machine):
+def test_a_plan_of_another_version_names_both_and_the_rebuild_command(machine):
     path = machine.build(name="it's $HOME.engine")
     machine.trt.__version__ = newer = machine.trt.__version__ + ".99"
 
@@ -175,7 +175,7 @@ def test_a_call_that_fails_silently_raises_with_the_loggers_reason(machine, call
 
 
 @pytest.mark.parametrize("gain", [1.5, np.nan])
-def test_f10_an_engine_that_computes_something_else_is_refused_as_it_loads(machine, gain):
+def test_an_engine_that_computes_something_else_is_refused_as_it_loads(machine, gain):
     machine.trt.gain = gain
 
     with pytest.raises(ParityError, match="differ from its source's"):
@@ -185,9 +185,7 @@ def test_f10_an_engine_that_computes_something_else_is_refused_as_it_loads(machi
 
 
 @pytest.mark.parametrize("closed", [True, False], ids=["closed", "dropped"])
-def test_f26_everything_is_freed_and_each_object_before_the_one_that_made_it(
-    machine, closed, caplog
-):
+def test_everything_is_freed_and_each_object_before_the_one_that_made_it(machine, closed, caplog):
     caplog.set_level("INFO", "yoloship")  # a handler that keeps its records
     detector = Detector(machine.build())
     assert machine.trt.freed == []
@@ -203,20 +201,20 @@ def test_f26_everything_is_freed_and_each_object_before_the_one_that_made_it(
     assert not machine.cuda.memory
 
 
-def test_f25_an_engine_on_the_cpu_is_refused_with_the_file_to_use_instead(machine):
+def test_an_engine_on_the_cpu_is_refused_with_the_file_to_use_instead(machine):
     with pytest.raises(DeviceError, match=r"only on an NVIDIA GPU.*model\.engine\.onnx"):
         Detector(machine.build(), device="cpu")
 
 
 @pytest.mark.parametrize("version", ["8.6.1", "12.0.0"])
-def test_f15_an_unsupported_version_gets_a_plain_message(machine, version):
+def test_an_unsupported_version_gets_a_plain_message(machine, version):
     machine.trt.__version__ = version
 
     with pytest.raises(MissingExtraError, match=f"{version} is not supported.*pip install"):
         Detector(machine.build())
 
 
-def test_f33_an_absent_or_broken_tensorrt_gives_the_install_command(tmp_path, monkeypatch):
+def test_an_absent_or_broken_tensorrt_gives_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     with pytest.raises(MissingExtraError, match=re.escape("[trt]")):
         tensorrt_library.TensorRT("tensorrt")
@@ -239,7 +237,7 @@ def test_rtx_compiles_once_and_classic_tensorrt_needs_no_cache(machine):
 
 
 @rtx_only
-def test_f12_the_kernel_cache_is_keyed_on_weights_gpu_and_driver(machine):
+def test_the_kernel_cache_is_keyed_on_weights_gpu_and_driver(machine):
     path = machine.build()
     counts = [machine.compilations_to_open(path)]
     machine.build(with_weight(toy_model(SIZE), "head0.bias", lambda bias: bias + 1e-3))

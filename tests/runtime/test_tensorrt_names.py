@@ -84,7 +84,7 @@ def test_the_scan_sees_flags_and_methods():
 
 
 @pytest.mark.parametrize("release", ["10.3", "10.16", "11.4", "rtx"])
-def test_f15_every_name_that_we_call_exists(shared, used, release):
+def test_every_name_that_we_call_exists(shared, used, release):
     with (shared / "reference/tensorrt-names.tsv").open() as file:
         present = {
             row["name"] for row in csv.DictReader(file, delimiter="\t") if row[release] == "y"

@@ -12,13 +12,13 @@ import onnx
 from PIL import Image
 
 from tests.support import LEVELS
-from yoloship.export.onnx_writer import to_onnx
+from yoloship.artefact.manifest import BatchRange, Canvas
+from yoloship.export.onnx.writer import to_onnx
 from yoloship.model import ops
 from yoloship.model.builder import GraphBuilder
 from yoloship.model.checkpoint import save_checkpoint
-from yoloship.model.fuse import fuse
 from yoloship.model.graph import INPUT, weight_shapes
-from yoloship.runtime.manifest import BatchRange, Canvas
+from yoloship.model.passes.fuse import fuse
 from yoloship.runtime.probe import structured_picture
 
 NAMES = ("cat", "dog", "bird")

@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 
 from tests.gpu.double import StrictCuda
+from yoloship.artefact.onnx_file import stored_manifest
 from yoloship.runtime.backends.onnx_runtime import CUDA_PROVIDER, onnxruntime
 from yoloship.runtime.gpu.interface import ALIGNMENT, DeviceArray
-from yoloship.runtime.onnx_file import stored_manifest
 
 RealSession = onnxruntime.InferenceSession
 SCRATCH_BYTES = 4096

@@ -7,9 +7,9 @@ from benchmarks.serving import make_jpegs
 from tests.serve.support import NAMES, Held
 from tests.support import small_model
 from yoloship import Detector
+from yoloship.artefact.manifest import Canvas
 from yoloship.export import export
 from yoloship.model.checkpoint import save_checkpoint
-from yoloship.runtime.manifest import Canvas
 from yoloship.serve import serving
 
 

@@ -40,7 +40,7 @@ def test_each_accepted_format_gives_detectors_boxes(client, detector, jpegs, kin
     assert client.post("/detect", content=file).json() == detector(file).to_dict()
 
 
-def test_f27_boxes_refer_to_the_upright_image(client, detector, jpegs):
+def test_boxes_refer_to_the_upright_image(client, detector, jpegs):
     (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
     sideways = encoded(Image.open(io.BytesIO(jpegs[0])), "JPEG", exif=exif)
 

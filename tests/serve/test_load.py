@@ -22,7 +22,7 @@ from tests.serve.support import (
     send_raw,
     wait_until,
 )
-from yoloship.runtime.manifest import BatchRange
+from yoloship.artefact.manifest import BatchRange
 from yoloship.serve import body
 from yoloship.serve.batcher import Batcher, batch_size
 
@@ -228,7 +228,7 @@ def test_endless_headers_end_the_connection_but_many_requests_do_not(client):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the resident size from /proc")
-def test_f26_memory_is_flat_over_1500_requests(model, jpegs):
+def test_memory_is_flat_over_1500_requests(model, jpegs):
     with server(model) as port:
         clients = Clients(port, jpegs)
         clients.run(300)

@@ -76,9 +76,7 @@ def test_encoded_images_give_detectors_boxes(server, detector, jpegs, compressio
 
 
 @pytest.mark.parametrize("binary", [True, False])
-def test_f28_a_file_and_its_pixels_in_either_order_give_the_same_boxes(
-    server, detector, jpegs, binary
-):
+def test_a_file_and_its_pixels_in_either_order_give_the_same_boxes(server, detector, jpegs, binary):
     bgr, file = load_image(jpegs[0]), jpegs[0] if binary else base64.b64encode(jpegs[0])
     names = [output["name"] for output in server.get_model_metadata("pets")["outputs"]]
     outputs = [triton.InferRequestedOutput(name, binary) for name in reversed(names)]

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from yoloship.artefact.manifest import Canvas
 from yoloship.data.load import open_dataset
 from yoloship.model.architectures import build_model
-from yoloship.runtime.manifest import Canvas
 from yoloship.train.batches import Batches, Sources
 from yoloship.train.processes import join_team
 from yoloship.train.recipe import Recipe, adapted
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
     ("precision", "optimizer"),
     [("auto", "muon"), ("fp16", "muon"), ("fp32", "adamw"), ("fp16", "sgd")],
 )
-def test_f38_mixed_precision_learns_across_a_resume(shapes, precision, optimizer):
+def test_mixed_precision_learns_across_a_resume(shapes, precision, optimizer):
     split = open_dataset(shapes).split("train")
     model = build_model("yolov7-tiny", split.names, canvas=Canvas(64, 64), width=0.25)
     recipe = Recipe(precision=precision, optimizer=optimizer, mosaic=0.0)

@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.loss import LEVELS, SETTINGS, random_case
 from benchmarks.loss_loop import looped_loss
+from yoloship.artefact.manifest import Canvas, Level, Manifest
 from yoloship.runtime.decode import decode_all
-from yoloship.runtime.manifest import Canvas, Level, Manifest
 from yoloship.train import simota
 from yoloship.train.boxes import decode_boxes
 from yoloship.train.loss import DetectionLoss
@@ -126,7 +126,7 @@ class Operations(TorchDispatchMode):
         return result
 
 
-def test_f36_trap28_an_image_with_2000_objects_trains_in_bounded_memory():
+def test_trap28_an_image_with_2000_objects_trains_in_bounded_memory():
     maps, targets = random_case([2000, 1], 384, 384, 80)
     targets[:, 4:] = targets[:, 4:].clip(0.02, 0.04)
     maps = [(raw.detach() / 4 - 1).requires_grad_() for raw in maps]  # as even as a new head's
@@ -161,7 +161,7 @@ def test_trap1_trap28_a_batch_without_targets_gives_the_objectness_term_alone(se
 @variants
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("logit", [-200.0, -18.0, 17.0, 200.0])
-def test_f38_trap3_saturated_logits_give_a_finite_fp32_loss(settings, dtype, logit):
+def test_trap3_saturated_logits_give_a_finite_fp32_loss(settings, dtype, logit):
     maps, targets = random_case([6], 64, 64, 3)
     maps = [torch.full_like(raw, logit, dtype=dtype).requires_grad_() for raw in maps]
     with torch.autocast("cpu", torch.bfloat16):
@@ -230,7 +230,7 @@ def test_focal_loss_weights_each_element_by_how_wrong_it_is():
 @variants
 @pytest.mark.parametrize("counts", [[20, 0, 7, 45], [0, 0], [2000]], ids=str)
 @pytest.mark.parametrize("aux", [False, True], ids=["lead", "aux"])
-def test_f37_the_loss_on_cuda_equals_the_cpu_and_never_waits_for_the_device(settings, counts, aux):
+def test_the_loss_on_cuda_equals_the_cpu_and_never_waits_for_the_device(settings, counts, aux):
     def case(device):
         maps, targets = random_case(counts, 320, 256, 6, device=device)
         return maps + (random_case(counts, 320, 256, 6, 1, device)[0] if aux else []), targets

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from yoloship.artefact.manifest import Canvas
 from yoloship.errors import YoloshipError
 from yoloship.model.architectures import build_model
 from yoloship.model.network import Network
-from yoloship.runtime.manifest import Canvas
 from yoloship.train.muon import Muon, orthogonalise
 from yoloship.train.optimise import MovingAverage, Optimisers
 from yoloship.train.recipe import PRESETS, Recipe, adapted, load_recipe

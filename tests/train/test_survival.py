@@ -58,7 +58,7 @@ def outcome(result):
     ],
     ids=["muon", "sgd-accumulating", "adamw-scaled"],
 )
-def test_f39_trap13_a_run_stopped_twice_and_resumed_equals_one_run_bit_for_bit(
+def test_trap13_a_run_stopped_twice_and_resumed_equals_one_run_bit_for_bit(
     run, darknet_cfg, at_step, tmp_path, options
 ):
     options = {"model": darknet_cfg(), "epochs": 4} | options
@@ -120,7 +120,7 @@ def test_an_earlier_or_a_running_run_is_never_overwritten(run, darknet_cfg, tmp_
     assert (result.best.read_bytes(), result.last.read_bytes()) == before
 
 
-def test_f39_a_failed_write_leaves_the_last_checkpoint_whole(run, darknet_cfg, monkeypatch):
+def test_a_failed_write_leaves_the_last_checkpoint_whole(run, darknet_cfg, monkeypatch):
     last = run(model=darknet_cfg()).last
     before = last.read_bytes()
 
@@ -141,7 +141,7 @@ def test_a_checkpoint_without_training_state_cannot_resume(run, darknet_cfg):
         run(model=darknet_cfg(), resume=True)
 
 
-def test_f38_a_persistent_nan_stops_the_run_and_spares_the_checkpoints(
+def test_a_persistent_nan_stops_the_run_and_spares_the_checkpoints(
     run, darknet_cfg, at_step, monkeypatch, tmp_path
 ):
     saved, loss = {}, DetectionLoss.__call__
@@ -157,7 +157,7 @@ def test_f38_a_persistent_nan_stops_the_run_and_spares_the_checkpoints(
     assert {path: path.read_bytes() for path in saved} == saved
 
 
-def test_f38_one_bad_step_is_skipped_and_leaves_no_nan_behind(run, darknet_cfg, at_step):
+def test_one_bad_step_is_skipped_and_leaves_no_nan_behind(run, darknet_cfg, at_step):
     def poison_once(trainer):
         def poison(*given):
             hook.remove()
@@ -203,7 +203,7 @@ def test_two_processes_under_torchrun_train_as_one_does(run, shapes, darknet_cfg
     assert record.history[-1].box_loss == pytest.approx(one.history[-1].box_loss, 1e-4)
 
 
-def test_f39_a_run_killed_while_it_writes_resumes_from_its_last_checkpoint(run, darknet_cfg):
+def test_a_run_killed_while_it_writes_resumes_from_its_last_checkpoint(run, darknet_cfg):
     last = run(model=darknet_cfg()).last
     before = last.read_bytes()
     # Past this limit the kernel kills the writer.

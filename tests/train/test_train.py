@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 
 from tests.train.shapes import write_shapes
+from yoloship.artefact.options import ModelOptions
 from yoloship.data.load import open_dataset
 from yoloship.errors import YoloshipError
 from yoloship.model.checkpoint import load_checkpoint, save_checkpoint
 from yoloship.model.load import load_for_training
-from yoloship.runtime.options import ModelOptions
 from yoloship.train import loop
 from yoloship.train.recipe import PRESETS, load_recipe
 from yoloship.train.validate import validate
@@ -124,9 +124,7 @@ def test_trap20_the_best_checkpoint_follows_ap_and_patience_stops_the_run(
     assert len(run(model=darknet_cfg(), epochs=20, resume=True).history) == 7
 
 
-def test_f40_trap15_poor_anchor_coverage_is_reported_and_refitted(
-    run, darknet_cfg, tmp_path, caplog
-):
+def test_trap15_poor_anchor_coverage_is_reported_and_refitted(run, darknet_cfg, tmp_path, caplog):
     caplog.set_level(logging.INFO)
     huge = tmp_path / "anchors.txt"
     huge.write_text("300,300," * 5)
@@ -150,7 +148,7 @@ def test_trap10_an_option_that_cannot_act_is_reported(run, darknet_cfg, caplog):
     assert "mixup blends mosaics" in caplog.text
 
 
-def test_f36_a_dataset_with_2000_objects_in_an_image_trains(run, darknet_cfg, tmp_path):
+def test_a_dataset_with_2000_objects_in_an_image_trains(run, darknet_cfg, tmp_path):
     data = write_shapes(tmp_path / "crowd", train=1, val=1, size=(400, 320))
     box = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>"
     objects = [

@@ -24,7 +24,7 @@ def photo(tmp_path):
     return toy.write_picture(tmp_path / "photo.png")
 
 
-def test_f25_f31_the_json_names_the_setting_and_gives_percentiles_of_every_stage(cli, model):
+def test_the_json_names_the_setting_and_gives_percentiles_of_every_stage(cli, model):
     code, out, _ = cli("bench", model, "--batch", 2, "--runs", 3, "--json")
 
     report = json.loads(out)
@@ -35,7 +35,7 @@ def test_f25_f31_the_json_names_the_setting_and_gives_percentiles_of_every_stage
         assert list(times) == ["p50", "p90", "p99"]
 
 
-def test_f31_the_figures_leave_out_the_warm_up_and_count_every_frame(model, photo, monkeypatch):
+def test_the_figures_leave_out_the_warm_up_and_count_every_frame(model, photo, monkeypatch):
     now, costs = [0.0], itertools.chain([60], itertools.repeat(0.004))
 
     def run_network(*arguments, run=InferenceSession.run, **options):

@@ -13,11 +13,11 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 
-from tests.runtime.cameras import closed_port, rtsp_camera
-from tests.runtime.clips import decoded, number_in, picture, small_onnx, write_clip
+from tests.media.cameras import closed_port, rtsp_camera
+from tests.media.clips import decoded, number_in, picture, small_onnx, write_clip
 from yoloship import Detector, annotate
 from yoloship.data.load import open_dataset
-from yoloship.runtime.video_writer import VideoWriter
+from yoloship.media.writer import VideoWriter
 from yoloship.workflows import detect
 
 EVERYTHING = "drawings,jsonl,coco,yolo"
@@ -315,7 +315,7 @@ def python(script, *arguments, **environment):
     return done.stdout.decode()
 
 
-def test_f29_one_image_needs_nothing_heavy_and_prints_under_an_ascii_locale(tmp_path):
+def test_one_image_needs_nothing_heavy_and_prints_under_an_ascii_locale(tmp_path):
     photos(photo := tmp_path / "猫.jpg")
     script = """
 import atexit, sys
@@ -343,7 +343,7 @@ next(results), next(results)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_f26_memory_is_flat_over_ten_thousand_frames(tmp_path):
+def test_memory_is_flat_over_ten_thousand_frames(tmp_path):
     clip = write_clip(tmp_path / "long.mp4", 10_000, (64, 32), options={"preset": "ultrafast"})
     script = """
 import os, pathlib, sys

@@ -49,7 +49,7 @@ def test_it_names_what_a_detector_then_uses(tmp_path, capsys):
     assert report["extras"]["export"]["packages"]["torch"] == metadata.version("torch")
 
 
-def test_f33_on_a_bare_install_each_job_gives_the_command_that_it_needs():
+def test_on_a_bare_install_each_job_gives_the_command_that_it_needs():
     optional = "onnxruntime torch safetensors yaml tensorrt tensorrt_rtx cuda numba numba_cuda"
     code = "from yoloship.cli.doctor import command; command(json=True)"
 
@@ -89,7 +89,7 @@ def test_it_never_advises_one_onnx_runtime_on_top_of_the_other(describe):
     ],
     ids=["no_extra", "no_extra_on_cuda_12", "extra_too_new", "old_driver", "no_device"],
 )
-def test_f25_a_gpu_that_would_stay_idle_gets_its_reason_and_fix(describe, machine, advice):
+def test_a_gpu_that_would_stay_idle_gets_its_reason_and_fix(describe, machine, advice):
     report = describe(**machine)
 
     (warning,) = report.warnings
@@ -97,7 +97,7 @@ def test_f25_a_gpu_that_would_stay_idle_gets_its_reason_and_fix(describe, machin
     assert f"Warning: {warning}" in str(report)
 
 
-def test_f25_backends_that_cannot_use_a_present_gpu_are_pointed_out(describe):
+def test_backends_that_cannot_use_a_present_gpu_are_pointed_out(describe):
     report = describe((13, 0), (RTX,))
 
     assert report.gpus == ("cuda:0 RTX 4090 (compute capability 8.9)",)

@@ -66,7 +66,7 @@ def pycocotools_figures(labels, results):
 
 
 @pytest.mark.parametrize("form", ["checkpoint", "heads", "decoded"])
-def test_f07_f41_every_form_scores_as_pycocotools_does(cli, checkpoint, labels, tmp_path, form):
+def test_every_form_scores_as_pycocotools_does(cli, checkpoint, labels, tmp_path, form):
     model = checkpoint if form == "checkpoint" else write_onnx(tmp_path, layout=form, batch="2")
     results = coco_results(checkpoint, conf=0.001, iou=0.65, multi_label=True)
 
@@ -110,7 +110,7 @@ def test_a_truncated_image_stops_the_run_by_name(cli, checkpoint, tmp_path):
     assert "0.png: image file is truncated" in err
 
 
-def test_f29_class_names_print_under_any_locale(tmp_path, monkeypatch):
+def test_class_names_print_under_any_locale(tmp_path, monkeypatch):
     toy.write_picture(tmp_path / "0.png")
     data = write(tmp_path / "labels.json", coco_json(["0.png"], categories={1: "猫"}))
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "cp1252"))
@@ -129,7 +129,7 @@ def test_a_mistake_is_one_line(cli, checkpoint, labels, arguments, cause):
     assert_one_line_error(cli("eval", checkpoint, "--data", labels, *arguments), cause)
 
 
-def test_f07_a_really_trained_model_and_its_onnx_file_score_the_reference_figures(shared, tmp_path):
+def test_a_really_trained_model_and_its_onnx_file_score_the_reference_figures(shared, tmp_path):
     weights, data = shared / "reference/trained/yolov7-tiny-bccd.pt", shared / "data/bccd_voc"
 
     source = evaluate(weights, data, size=256)

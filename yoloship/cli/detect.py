@@ -12,7 +12,7 @@ from yoloship.cli import options
 from yoloship.errors import YoloshipError
 
 if TYPE_CHECKING:
-    from yoloship.runtime.streaming import Result
+    from yoloship.media.stream import Result
 
 INTERRUPTED = 130  # what shells report for Ctrl-C
 SOURCES_HELP = "Images, videos, folders, cameras (0) and streams (rtsp://...)."

@@ -6,8 +6,8 @@ import cv2
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from yoloship.artefact.manifest import Canvas
 from yoloship.data.records import Split
-from yoloship.runtime.manifest import Canvas
 
 MAX_RATIO = 4.0  # a box fits an anchor when neither side differs by this factor or more
 GOOD_COVERAGE = 0.98

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from yoloship.data.faults import Fault, Kind, unreadable
-from yoloship.data.formats.source import Entry, Source
+from yoloship.data.faults import Fault, FaultKind, unreadable
+from yoloship.data.formats.listing import Entry, Listing
 from yoloship.data.headers import size_if_whole
 from yoloship.data.records import Sample, Split
 from yoloship.errors import ImageError
@@ -25,10 +25,10 @@ MAX_COORDINATE = 1e100  # any more counts as infinite, since areas would overflo
 _PLACE, _CLASS, _BOX, _AREA, _CROWD, _DIFFICULT, _COLUMNS = 0, 1, slice(2, 6), 6, 7, 8, 9
 
 Table = NDArray[np.float64]  # (boxes, _COLUMNS): every `Row` of a split
-_Finding = tuple[Kind, NDArray[np.bool_], str]  # the rows with a fault, and its cause
+_Finding = tuple[FaultKind, NDArray[np.bool_], str]  # the rows with a fault, and its cause
 
 
-def read_split(source: Source, name: str, origin: Path) -> tuple[Split, list[Fault]]:
+def read_split(source: Listing, name: str, origin: Path) -> tuple[Split, list[Fault]]:
     """The usable samples and every fault. `origin` takes the faults of the split as a whole."""
     faults: list[Fault] = []
     entries = tqdm(
@@ -65,7 +65,7 @@ def read_split(source: Source, name: str, origin: Path) -> tuple[Split, list[Fau
         for index, original in zip(changed, originals, strict=True):
             samples[index] = replace(samples[index], published=original)
     if problem := _fault_of_whole(faults, len(images), repaired[kept], len(table)):
-        faults.append(Fault(Kind.WRONG_LABEL, origin, None, f"split '{name}' {problem}"))
+        faults.append(Fault(FaultKind.WRONG_LABEL, origin, None, f"split '{name}' {problem}"))
     return Split(name, source.names, samples), faults
 
 
@@ -80,16 +80,18 @@ def _measured(
         if (earlier := seen.setdefault(str(entry.image), labels)) is not labels:
             same = earlier[1] == labels[1]
             cause = "is listed again" if same else f"has other labels too, in {earlier[0]}"
-            kind = Kind.REPEATED_IMAGE if same else Kind.WRONG_LABEL
+            kind = FaultKind.REPEATED_IMAGE if same else FaultKind.WRONG_LABEL
             faults.append(Fault(kind, entry.file, None, f"{entry.image} {cause}"))
             continue
         try:
             size = size_if_whole(entry.image)
         except ImageError as error:
-            faults.append(unreadable(Kind.UNUSABLE_IMAGE, entry.image, error))
+            faults.append(unreadable(FaultKind.UNUSABLE_IMAGE, entry.image, error))
             continue
         if entry.size and entry.size != size:
-            faults.append(Fault(Kind.UNUSABLE_IMAGE, entry.file, None, _size_conflict(entry, size)))
+            faults.append(
+                Fault(FaultKind.UNUSABLE_IMAGE, entry.file, None, _size_conflict(entry, size))
+            )
             continue
         values.extend(chain.from_iterable(entry.rows))
         counts.append(len(entry.rows))
@@ -127,13 +129,21 @@ def _repair(
     repaired = table.copy()
     repaired[:, _BOX] = clipped
     findings: list[_Finding] = [
-        (Kind.WRONG_LABEL, no_number, "{box} needs four finite numbers"),
-        (Kind.WRONG_LABEL, no_class, f"class {{class_id}} is not one of 0 to {class_count - 1}"),
-        (Kind.EMPTY_BOX, empty, "{box} has no area"),
-        (Kind.OUTSIDE_BOX, outside, "{box} lies outside the {image}"),
-        (Kind.REPEATED_BOX, repeated, "{box} repeats an earlier one"),
-        (Kind.SWAPPED_CORNERS, kept & (ordered != boxes).any(1), "{box} ends before it starts"),
-        (Kind.OVERHANGING_BOX, overhanging, "{box} crosses the edge of the {image}"),
+        (FaultKind.WRONG_LABEL, no_number, "{box} needs four finite numbers"),
+        (
+            FaultKind.WRONG_LABEL,
+            no_class,
+            f"class {{class_id}} is not one of 0 to {class_count - 1}",
+        ),
+        (FaultKind.EMPTY_BOX, empty, "{box} has no area"),
+        (FaultKind.OUTSIDE_BOX, outside, "{box} lies outside the {image}"),
+        (FaultKind.REPEATED_BOX, repeated, "{box} repeats an earlier one"),
+        (
+            FaultKind.SWAPPED_CORNERS,
+            kept & (ordered != boxes).any(1),
+            "{box} ends before it starts",
+        ),
+        (FaultKind.OVERHANGING_BOX, overhanging, "{box} crosses the edge of the {image}"),
     ]
     return repaired, kept, findings
 
@@ -170,7 +180,7 @@ def _samples(
 
 
 def _fault_of_whole(faults: list[Fault], images: int, kept: Table, written: int) -> str | None:
-    unusable = [fault for fault in faults if fault.kind is Kind.UNUSABLE_IMAGE]
+    unusable = [fault for fault in faults if fault.kind is FaultKind.UNUSABLE_IMAGE]
     if len(unusable) > MAX_UNUSABLE_SHARE * (images + len(unusable)):
         return (
             f"cannot use {len(unusable):,} of its {images + len(unusable):,} images; first "
@@ -178,7 +188,7 @@ def _fault_of_whole(faults: list[Fault], images: int, kept: Table, written: int)
         )
     if any(fault.fatal for fault in faults):
         return None
-    misplaced = [f for f in faults if f.kind in (Kind.SWAPPED_CORNERS, Kind.OUTSIDE_BOX)]
+    misplaced = [f for f in faults if f.kind in (FaultKind.SWAPPED_CORNERS, FaultKind.OUTSIDE_BOX)]
     if len(misplaced) >= max(MIN_MISPLACED_COUNT, MAX_MISPLACED_SHARE * written):
         return (
             f"has {len(misplaced):,} of {written:,} boxes inside out or off their image, so its "

@@ -9,7 +9,7 @@ from pathlib import Path
 from yoloship.data.checks import read_split
 from yoloship.data.faults import Fault, stop_if_fatal, summarise
 from yoloship.data.formats.layout import WHOLE, canonical_split
-from yoloship.data.formats.source import Source
+from yoloship.data.formats.listing import Listing
 from yoloship.data.records import Split
 from yoloship.errors import DataError
 
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 class Dataset:
     """Labelled images in any format. Open one with `open_dataset`."""
 
-    def __init__(self, path: Path, source: Source, seed: int = 0) -> None:
+    def __init__(self, path: Path, source: Listing, seed: int = 0) -> None:
         self.path, self.format, self.names = path, source.format, source.names
         self.split_names = tuple(source.readers)  # those that the data itself has
         self.faults = source.faults  # those that belong to no one split

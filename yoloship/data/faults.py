@@ -12,7 +12,7 @@ from yoloship.errors import DataError
 SHOWN_IN_ERROR = 10
 
 
-class Kind(Enum):
+class FaultKind(Enum):
     """The value is the outcome. A fault is repaired only where its meaning is not in doubt."""
 
     WRONG_LABEL = "stops the run"
@@ -29,14 +29,14 @@ class Kind(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Fault:
-    kind: Kind
+    kind: FaultKind
     file: Path
     line: int | None
     cause: str
 
     @property
     def fatal(self) -> bool:
-        return self.kind is Kind.WRONG_LABEL
+        return self.kind is FaultKind.WRONG_LABEL
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.line else self.file
@@ -53,7 +53,7 @@ class Fault:
         }
 
 
-def unreadable(kind: Kind, file: Path, error: Exception) -> Fault:
+def unreadable(kind: FaultKind, file: Path, error: Exception) -> Fault:
     """The fault for an error whose message starts with the file's name."""
     return Fault(kind, file, None, str(error).removeprefix(f"{file}: ").rstrip("."))
 

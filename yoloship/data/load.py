@@ -14,7 +14,7 @@ from yoloship.data.formats.layout import (
     files_by_split,
     split_in,
 )
-from yoloship.data.formats.source import MAX_CLASSES, Source
+from yoloship.data.formats.listing import MAX_CLASSES, Listing
 from yoloship.errors import DataError
 from yoloship.files import PathLike
 from yoloship.runtime.images import IMAGE_SUFFIXES, find_images
@@ -82,7 +82,7 @@ def _image_folder(images: PathLike | None) -> Path | None:
     return folder
 
 
-def _recognise(data: Path, images: Path | None) -> Source | None:
+def _recognise(data: Path, images: Path | None) -> Listing | None:
     if data.is_dir():
         return _recognise_folder(_unwrapped(data), images)
     suffix = data.suffix.lower()
@@ -106,7 +106,7 @@ def _unwrapped(folder: Path) -> Path:
     return folder
 
 
-def _recognise_folder(folder: Path, images: Path | None) -> Source | None:
+def _recognise_folder(folder: Path, images: Path | None) -> Listing | None:
     """A file that describes the dataset comes before a guess from the files present."""
     yamls = list(filter(yolo.is_data_yaml, children(folder, r".*\.ya?ml")))
     usual = [file for file in yamls if file.stem.lower() == "data"]
@@ -133,6 +133,6 @@ def _companions(file: Path) -> list[Path]:
     return children(file.parent, f"{before}(val|valid|test){after}")
 
 
-def _open_lists(files: list[Path], images: Path | None) -> Source:
+def _open_lists(files: list[Path], images: Path | None) -> Listing:
     open_them = lines.open_lines if any(map(lines.holds_boxes, files)) else yolo_folders.open_lists
     return open_them(files_by_split(files), files[0].parent, images)

@@ -9,8 +9,8 @@ from PIL import Image
 
 from yoloship.data.records import Sample, Split
 from yoloship.errors import ImageError
+from yoloship.media.draw import draw
 from yoloship.runtime.detections import Detections
-from yoloship.runtime.draw import draw
 from yoloship.runtime.images import load_image
 
 COLUMNS, ROWS = 4, 4

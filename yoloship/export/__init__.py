@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from yoloship.extras import lazy_names
 
 if TYPE_CHECKING:
-    from yoloship.export.exporter import export
-    from yoloship.export.verify import parity
+    from yoloship.export.api import export
+    from yoloship.export.verify.api import parity
 
 __all__ = ["export", "parity"]
-__getattr__ = lazy_names(export="yoloship.export.exporter", parity="yoloship.export.verify")
+__getattr__ = lazy_names(export="yoloship.export.api", parity="yoloship.export.verify.api")

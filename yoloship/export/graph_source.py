@@ -7,17 +7,17 @@ import numpy as np
 import onnx
 import torch
 
-from yoloship.export.onnx_writer import to_onnx
-from yoloship.export.sources import Trace
+from yoloship.artefact.options import ModelOptions
+from yoloship.export.onnx.writer import to_onnx
+from yoloship.export.source import Trace
 from yoloship.files import PathLike
-from yoloship.model.backend import TorchNetwork
-from yoloship.model.fuse import fuse
+from yoloship.model.backends.pytorch import TorchNetwork
 from yoloship.model.graph import Model
 from yoloship.model.load import has_weights, load_model
-from yoloship.model.rewrite import optimise
+from yoloship.model.passes.fuse import fuse
+from yoloship.model.passes.rewrite import optimise
 from yoloship.runtime.decode import Floats
-from yoloship.runtime.options import ModelOptions
-from yoloship.runtime.pipeline import HostNetwork
+from yoloship.runtime.runner import HostNetwork
 
 log = logging.getLogger(__name__)
 

@@ -6,16 +6,16 @@ from pathlib import Path
 import msgspec
 import onnx
 
-from yoloship.export.half import simulate_half
+from yoloship.artefact.options import ModelOptions
+from yoloship.artefact.reader import open_onnx
+from yoloship.export.onnx.half import simulate_half
 from yoloship.export.quantise.qdq import dequantised
-from yoloship.export.sources import Trace
+from yoloship.export.source import Trace
 from yoloship.extras import require
 from yoloship.files import sha256_of
-from yoloship.runtime.artefacts import open_onnx
 from yoloship.runtime.backends.onnx_runtime import CpuNetwork
 from yoloship.runtime.decode import Floats
-from yoloship.runtime.options import ModelOptions
-from yoloship.runtime.pipeline import HostNetwork
+from yoloship.runtime.runner import HostNetwork
 
 
 class OnnxSource:

@@ -4,13 +4,13 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from yoloship.artefact.manifest import Manifest
+from yoloship.artefact.options import ModelOptions
 from yoloship.errors import ModelError, ParityError, YoloshipError
 from yoloship.files import PathLike, staged
 from yoloship.model.checkpoint import load_training_state, save_checkpoint
 from yoloship.model.importers.darknet_writer import write_darknet
 from yoloship.model.load import load_model
-from yoloship.runtime.manifest import Manifest
-from yoloship.runtime.options import ModelOptions
 
 
 def write_weights(source: PathLike, options: ModelOptions, target: Path) -> Manifest:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from yoloship.artefact.foreign_defaults import default_canvas, numbered_names
+from yoloship.artefact.manifest import Canvas
 from yoloship.errors import ModelError
 from yoloship.model import ops
 from yoloship.model.graph import INPUT, Model
 from yoloship.model.initialise import fill_missing_weights
 from yoloship.model.layers import SPP_KERNELS, Anchors, Layers, Stored
-from yoloship.runtime.foreign_defaults import default_canvas, numbered_names
-from yoloship.runtime.manifest import Canvas
 
 COCO_CLASSES = 80
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from yoloship.artefact.foreign_defaults import default_canvas
+from yoloship.artefact.manifest import Canvas, Level, Manifest
 from yoloship.errors import ModelError
 from yoloship.model import ops
 from yoloship.model.graph import INPUT, Graph, Model, Node, Shape, output_shape, tensor_shapes
-from yoloship.runtime.foreign_defaults import default_canvas
-from yoloship.runtime.manifest import Canvas, Level, Manifest
 
 # Any multiple of every stride serves: only channels and strides are read from these shapes.
 NOMINAL_CANVAS = Canvas(1024, 1024)

@@ -10,10 +10,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from yoloship.artefact.manifest import METADATA_KEY, Manifest
 from yoloship.errors import ModelError
 from yoloship.files import write_atomically
 from yoloship.model.graph import DarknetSource, Graph, Model, check_model, weight_shapes
-from yoloship.runtime.manifest import METADATA_KEY, Manifest
 
 _GRAPH_KEY = "yoloship.graph"
 _DARKNET_KEY = "yoloship.darknet"

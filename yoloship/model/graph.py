@@ -9,9 +9,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from yoloship.artefact.manifest import Canvas, Manifest
 from yoloship.errors import ModelError
 from yoloship.model import ops
-from yoloship.runtime.manifest import Canvas, Manifest
 
 INPUT = "images"
 Weights = dict[str, NDArray[np.float32]]

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from yoloship.artefact.manifest import BOX_FIELDS, Manifest
 from yoloship.model import ops
 from yoloship.model.graph import Graph, Model, Node, Weights, infer_shapes, tensor_shapes
-from yoloship.runtime.manifest import BOX_FIELDS, Manifest
 
 # The published priors: 8 objects on each level of a 640 px image, and 0.6 shared by the classes.
 PRIOR_OBJECTS, PRIOR_SIDE, PRIOR_CLASS_MASS = 8, 640, 0.6

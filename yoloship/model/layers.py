@@ -8,12 +8,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from yoloship.artefact.foreign_defaults import numbered_names
+from yoloship.artefact.manifest import BOX_FIELDS, Level
 from yoloship.errors import ModelError
 from yoloship.model import ops
 from yoloship.model.builder import GraphBuilder
 from yoloship.model.graph import Model
-from yoloship.runtime.foreign_defaults import numbered_names
-from yoloship.runtime.manifest import BOX_FIELDS, Level
 
 Anchors = Sequence[Sequence[tuple[float, float]]]  # level, anchor, (width, height) in pixels
 Act = ops.Activation | bool  # True: the network's usual one; False: none

@@ -5,6 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from yoloship.artefact.foreign_defaults import log_default_canvas
+from yoloship.artefact.manifest import Canvas
+from yoloship.artefact.names import read_names, renamed
+from yoloship.artefact.options import NO_OPTIONS, ModelOptions
+from yoloship.artefact.reader import artefact_kind
 from yoloship.errors import ModelError
 from yoloship.files import PathLike
 from yoloship.model.architectures import ARCHITECTURES, COCO_CLASSES, check_width, describe
@@ -16,22 +21,23 @@ from yoloship.model.importers.torch_weights import read_torch_weights
 from yoloship.model.importers.yolov7_yaml import read_yaml
 from yoloship.model.initialise import fill_missing_weights
 from yoloship.model.reclass import with_classes
-from yoloship.runtime.artefacts import artefact_kind
-from yoloship.runtime.foreign_defaults import log_default_canvas
-from yoloship.runtime.manifest import Canvas
-from yoloship.runtime.names import read_names, renamed
-from yoloship.runtime.options import NO_OPTIONS, ModelOptions
 
-Kind = Literal["built-in", "YOLOv7 YAML", "Darknet cfg", "Darknet weights", "PyTorch", "checkpoint"]
+ModelFormat = Literal[
+    "built-in", "YOLOv7 YAML", "Darknet cfg", "Darknet weights", "PyTorch", "checkpoint"
+]
 
-_DESCRIPTIONS: dict[str, Kind] = {
+_DESCRIPTIONS: dict[str, ModelFormat] = {
     ".yaml": "YOLOv7 YAML",
     ".yml": "YOLOv7 YAML",
     ".cfg": "Darknet cfg",
 }
-_WEIGHT_FILES: dict[str, Kind] = {".safetensors": "checkpoint", ".pt": "PyTorch", ".pth": "PyTorch"}
+_WEIGHT_FILES: dict[str, ModelFormat] = {
+    ".safetensors": "checkpoint",
+    ".pt": "PyTorch",
+    ".pth": "PyTorch",
+}
 # The options, besides --size and --names, that each kind of source takes.
-_OPTIONS: dict[Kind, tuple[str, ...]] = {
+_OPTIONS: dict[ModelFormat, tuple[str, ...]] = {
     "built-in": ("anchors",),
     "YOLOv7 YAML": ("anchors",),
     "Darknet cfg": ("anchors",),
@@ -50,7 +56,7 @@ def has_weights(source: PathLike) -> bool:
     )
 
 
-def source_kind(source: PathLike) -> Kind:
+def source_kind(source: PathLike) -> ModelFormat:
     """What a source is: by its name, or failing that by its first bytes."""
     path, suffix = Path(source), Path(source).suffix.lower()
     if str(source).lower() in ARCHITECTURES:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from yoloship.runtime.manifest import Positive
+from yoloship.artefact.manifest import Positive
 
 Count = Annotated[int, Meta(ge=0)]
 ActivationKind = Literal[

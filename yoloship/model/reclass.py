@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 from msgspec.structs import replace as edited
 
+from yoloship.artefact.manifest import BOX_FIELDS
 from yoloship.model.graph import Model, tensor_shapes
 from yoloship.model.initialise import fill_missing_weights, head_nodes
-from yoloship.runtime.manifest import BOX_FIELDS
 
 
 def with_classes(model: Model, names: Sequence[str], seed: int) -> tuple[Model, frozenset[str]]:

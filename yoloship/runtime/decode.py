@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from yoloship.artefact.manifest import BOX_FIELDS, Canvas, Level, Manifest
 from yoloship.errors import ModelError
 from yoloship.runtime import formulas
 from yoloship.runtime.detections import Settings
-from yoloship.runtime.manifest import BOX_FIELDS, Canvas, Level, Manifest
 
 Floats = NDArray[np.float32]
 OBJECTNESS = 4

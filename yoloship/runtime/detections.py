@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from yoloship.artefact.manifest import Manifest
 from yoloship.errors import YoloshipError
 from yoloship.extras import require
-from yoloship.runtime.manifest import Manifest
 
 MAX_CANDIDATES = 30_000
 MAX_DETECTIONS = 300

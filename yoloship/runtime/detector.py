@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, overload
 
+from yoloship.artefact.manifest import Precision, Size
+from yoloship.artefact.options import ModelOptions
 from yoloship.errors import YoloshipError
 from yoloship.extras import explain_missing_extras
 from yoloship.files import PathLike
 from yoloship.runtime.backends import open_pipeline
 from yoloship.runtime.detections import Detections, Settings
-from yoloship.runtime.images import GpuImage, HostImage
-from yoloship.runtime.manifest import Precision, Size
-from yoloship.runtime.options import ModelOptions
-from yoloship.runtime.pipeline import Pipeline
+from yoloship.runtime.images import CpuImage, GpuImage
 from yoloship.runtime.probe import check_probe
+from yoloship.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Detector:
         except BaseException:
             pipeline.close()
             raise
-        self._pipeline: Pipeline | None = pipeline
+        self._pipeline: Runner | None = pipeline
         self._lock = threading.Lock()
         self.manifest, self.names = pipeline.manifest, pipeline.manifest.names
         self.backend, self.device = pipeline.backend, pipeline.device
@@ -62,7 +62,7 @@ class Detector:
     @overload
     def __call__(self, images: list[Any], **thresholds: Any) -> list[Detections]: ...
     @overload
-    def __call__(self, images: HostImage | GpuImage, **thresholds: Any) -> Detections: ...
+    def __call__(self, images: CpuImage | GpuImage, **thresholds: Any) -> Detections: ...
     def __call__(self, images: Any, **thresholds: Any) -> Detections | list[Detections]:
         """Detect in a path, bytes, a PIL image, or a BGR array on the host or the GPU.
 
@@ -73,9 +73,7 @@ class Detector:
             return self.detect(images, settings)
         return self.detect([images], settings)[0]
 
-    def detect(
-        self, images: Sequence[HostImage | GpuImage], settings: Settings
-    ) -> list[Detections]:
+    def detect(self, images: Sequence[CpuImage | GpuImage], settings: Settings) -> list[Detections]:
         """Any number of images, in batches as large as the model takes."""
         step = self.manifest.batch.max
         found = []
@@ -104,7 +102,7 @@ class Detector:
     ) -> None:
         self.close()
 
-    def _open(self) -> Pipeline:
+    def _open(self) -> Runner:
         if self._pipeline is None:
             raise YoloshipError("This Detector is closed.")
         return self._pipeline

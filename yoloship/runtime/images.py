@@ -32,7 +32,7 @@ _TO_UPRIGHT = {
 }
 
 Pixels = NDArray[np.uint8]  # (height, width, 3), BGR
-HostImage = PathLike | bytes | Image.Image | NDArray[np.uint8]
+CpuImage = PathLike | bytes | Image.Image | NDArray[np.uint8]
 
 
 class GpuImage(Protocol):
@@ -55,7 +55,7 @@ def is_on_gpu(image: object) -> bool:
     return hasattr(image, "__cuda_array_interface__")
 
 
-def load_image(source: HostImage) -> Pixels:
+def load_image(source: CpuImage) -> Pixels:
     """Return the BGR pixels of a path, encoded bytes, a PIL image, or a BGR, BGRA or grey array."""
     if isinstance(source, np.ndarray):
         return _array_pixels(source)

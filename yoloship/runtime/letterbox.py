@@ -6,8 +6,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from yoloship.artefact.manifest import Manifest
 from yoloship.runtime.images import Pixels
-from yoloship.runtime.manifest import Manifest
 
 PIXEL_SCALE = np.float32(1 / 255)
 

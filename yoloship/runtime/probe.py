@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from yoloship.artefact.manifest import Canvas, Manifest
+from yoloship.artefact.records import Norm, Probe
 from yoloship.errors import ParityError
 from yoloship.runtime.decode import Floats
-from yoloship.runtime.export_records import Norm, Probe
 from yoloship.runtime.images import Pixels
 from yoloship.runtime.letterbox import letterbox_batch
-from yoloship.runtime.manifest import Canvas, Manifest
-from yoloship.runtime.pipeline import Pipeline
+from yoloship.runtime.runner import Runner
 
 PROBE_VALUES = 128
 GROSS_ERROR = 0.1
@@ -49,7 +49,7 @@ def make_probe(outputs: list[Floats], limit: float, norm: Norm = "max") -> Probe
     return Probe(tuple(positions.tolist()), tuple(sampled), max(GROSS_ERROR, 2 * limit), norm)
 
 
-def check_probe(pipeline: Pipeline, origin: object) -> None:
+def check_probe(pipeline: Runner, origin: object) -> None:
     if (record := pipeline.manifest.engine) is None:
         return
     found = _flat([output[0] for output in pipeline.run_network(probe_input(pipeline.manifest))])

@@ -11,11 +11,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+from yoloship.artefact.manifest import BatchRange
 from yoloship.errors import ImageError, YoloshipError
 from yoloship.runtime.detections import Detections, Settings
 from yoloship.runtime.detector import Detector
 from yoloship.runtime.images import Pixels, image_size, load_image
-from yoloship.runtime.manifest import BatchRange
 from yoloship.serve.limits import PixelBudget, RefusalError
 from yoloship.serve.metrics import Metrics
 

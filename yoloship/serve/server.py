@@ -11,9 +11,9 @@ from typing import Any
 
 import uvicorn
 
+from yoloship.artefact.manifest import Precision, Size
 from yoloship.errors import YoloshipError
 from yoloship.files import PathLike
-from yoloship.runtime.manifest import Precision, Size
 from yoloship.serve.access import Access
 from yoloship.serve.app import create_app
 from yoloship.serve.connection import Connection

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from yoloship.artefact.manifest import Manifest
 from yoloship.errors import YoloshipError
 from yoloship.runtime.detections import Settings
-from yoloship.runtime.manifest import Manifest
 from yoloship.serve.limits import MAX_BOXES, MAX_CLASS_ENTRIES, RefusalError
 
 # Name: JSON schema type, and what the API reference says of it.

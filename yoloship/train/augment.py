@@ -9,8 +9,8 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+from yoloship.artefact.manifest import Canvas
 from yoloship.runtime.images import Pixels
-from yoloship.runtime.manifest import Canvas
 from yoloship.train.recipe import Recipe
 
 MIN_SIDE = 2.0  # pixels; a box that the warp leaves thinner is dropped, unless it is whole

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from yoloship.artefact.manifest import Canvas, Manifest
 from yoloship.data.records import Sample
 from yoloship.errors import YoloshipError
 from yoloship.runtime.images import load_image
 from yoloship.runtime.letterbox import place
-from yoloship.runtime.manifest import Canvas, Manifest
 from yoloship.train.augment import Augmenter, Picture, paste
 from yoloship.train.candidates import Targets
 from yoloship.train.recipe import Recipe

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from yoloship.runtime.manifest import Level
+from yoloship.artefact.manifest import Level
 
 EPSILON = 1e-7
 # exp(8) is 2,981 anchors: no real box is larger, and areas and their gradients stay finite.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from yoloship.runtime.manifest import Level
+from yoloship.artefact.manifest import Level
 
 Targets = NDArray[np.float32]  # (T, 6): image, class, centre x, y, width, height; 0 to 1
 Indices = NDArray[np.int64]

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from yoloship.artefact.stored import read_record
 from yoloship.data.records import Split
 from yoloship.errors import ModelError, YoloshipError
 from yoloship.files import PARTIAL, make_folder
@@ -20,7 +21,6 @@ from yoloship.model.checkpoint import (
     save_checkpoint,
 )
 from yoloship.model.graph import Model
-from yoloship.runtime.stored import read_record
 from yoloship.train.recipe import Recipe
 from yoloship.train.trainer import Counters
 
@@ -73,7 +73,7 @@ class Epoch(Struct):
     ap75: float | None = None
 
 
-class Record(Struct, kw_only=True):
+class RunRecord(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     plan: Plan
     counters: Counters = msgspec.field(default_factory=Counters)
@@ -127,15 +127,15 @@ def claimed(out: Path) -> Iterator[None]:
         lock.release()
 
 
-def save_run(out: Path, model: Model, record: Record, tensors: dict[str, np.ndarray]) -> None:
+def save_run(out: Path, model: Model, record: RunRecord, tensors: dict[str, np.ndarray]) -> None:
     save_checkpoint(model, out / LAST, TrainingState(msgspec.json.encode(record).decode(), tensors))
 
 
-def load_run(out: Path) -> tuple[Model, Record, dict[str, np.ndarray]]:
+def load_run(out: Path) -> tuple[Model, RunRecord, dict[str, np.ndarray]]:
     path = out / LAST
     if not path.is_file():
         raise YoloshipError(f"{path}: no such file, so there is no run to resume.")
     if (state := load_training_state(path)) is None:
         raise ModelError(f"{path}: it holds no training state. Give it as --model to start anew.")
-    record = read_record(state.json, Record, FORMAT_VERSION, f"{path}: unusable training state")
+    record = read_record(state.json, RunRecord, FORMAT_VERSION, f"{path}: unusable training state")
     return load_checkpoint(path), record, state.tensors

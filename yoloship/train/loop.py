@@ -19,7 +19,7 @@ from yoloship.model.checkpoint import save_checkpoint
 from yoloship.model.graph import Model, check_model
 from yoloship.train import report
 from yoloship.train.batches import Batches, Sources
-from yoloship.train.folder import BEST, Epoch, Record, save_run
+from yoloship.train.folder import BEST, Epoch, RunRecord, save_run
 from yoloship.train.processes import Team
 from yoloship.train.trainer import Trainer
 from yoloship.train.validate import Validation, validate
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 class Loop:
     def __init__(
-        self, model: Model, record: Record, splits: tuple[Split, Split], out: Path, team: Team
+        self, model: Model, record: RunRecord, splits: tuple[Split, Split], out: Path, team: Team
     ) -> None:
         plan = record.plan
         self._record, self._out, self._team, self._validation_split = record, out, team, splits[1]

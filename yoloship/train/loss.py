@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from yoloship.artefact.manifest import Level
 from yoloship.runtime.decode import OBJECTNESS
-from yoloship.runtime.manifest import Level
 from yoloship.train.boxes import complete_iou, decode_boxes
 from yoloship.train.candidates import Candidates, Targets, find_candidates
 from yoloship.train.simota import Matches, simota, upload

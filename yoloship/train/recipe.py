@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from yoloship.artefact.foreign_yaml import read_yaml_tree
 from yoloship.errors import YoloshipError
 from yoloship.files import PathLike
-from yoloship.runtime.foreign_yaml import read_yaml_tree
 
 MAX_RECIPE_BYTES = 1 << 16
 

@@ -17,12 +17,12 @@ from PIL import Image
 from yoloship.data.metrics import RECALLS, Metrics
 from yoloship.data.records import Split
 from yoloship.files import staged, write_atomically
+from yoloship.media.draw import draw, save_picture
 from yoloship.runtime.detections import Detections
-from yoloship.runtime.draw import draw, save_picture
 from yoloship.runtime.images import Pixels, load_image
 from yoloship.train import folder
 from yoloship.train.batches import Batch
-from yoloship.train.folder import Epoch, Record
+from yoloship.train.folder import Epoch, RunRecord
 from yoloship.train.validate import Validation
 
 TILE = 512  # pixels on the long side of each image of a sheet
@@ -31,7 +31,7 @@ MAX_LEGEND = 20  # classes; more are drawn grey, without names
 MAX_MATRIX = 40  # classes in the confusion picture: the commonest
 
 
-def write_log(out: Path, record: Record) -> None:
+def write_log(out: Path, record: RunRecord) -> None:
     table = io.StringIO()
     rows = [msgspec.structs.astuple(row) for row in record.history]
     cells = [[f"{value:.6g}" if value is not None else "" for value in row] for row in rows]
@@ -42,7 +42,7 @@ def write_log(out: Path, record: Record) -> None:
 
 
 def write_results(
-    out: Path, record: Record, best: Validation, split: Split, first_batch: Batch
+    out: Path, record: RunRecord, best: Validation, split: Split, first_batch: Batch
 ) -> None:
     """`best` is the validation of the best checkpoint on `split`."""
     assert record.best is not None

@@ -11,6 +11,8 @@ from typing import Any
 import msgspec
 import torch
 
+from yoloship.artefact.manifest import MAX_BATCH, Canvas, Size
+from yoloship.artefact.options import ModelOptions
 from yoloship.data.load import open_dataset
 from yoloship.data.metrics import Metrics
 from yoloship.data.records import Split
@@ -19,10 +21,8 @@ from yoloship.files import PathLike
 from yoloship.model.checkpoint import load_checkpoint
 from yoloship.model.graph import Model, count_parameters
 from yoloship.model.load import load_for_training
-from yoloship.runtime.manifest import MAX_BATCH, Canvas, Size
-from yoloship.runtime.options import ModelOptions
 from yoloship.train import folder, report, start
-from yoloship.train.folder import Epoch, Plan, Record
+from yoloship.train.folder import Epoch, Plan, RunRecord
 from yoloship.train.loop import Loop
 from yoloship.train.processes import Team, join_team
 from yoloship.train.recipe import Recipe, adapted, changed, load_recipe
@@ -125,7 +125,7 @@ def train(
                 recipe=adapted(requested, *counts, batch, epochs, fine_tuning=bool(loaded)),
                 frozen=start.frozen_nodes(start_model, loaded, requested.freeze),
             )
-            record, tensors = Record(plan=plan), {}
+            record, tensors = RunRecord(plan=plan), {}
 
         _check_batch(start_model, plan.batch, team)
         if team.leads:
@@ -219,7 +219,7 @@ def _default_workers(team: Team) -> int:
 
 
 def _announce(
-    model: Model, record: Record, splits: tuple[Split, Split], loop: Loop, team: Team
+    model: Model, record: RunRecord, splits: tuple[Split, Split], loop: Loop, team: Team
 ) -> None:
     plan, manifest = record.plan, model.manifest
     precision = str(loop.trainer.dtype).removeprefix("torch.")
@@ -237,7 +237,7 @@ def _announce(
         logger.warning("mixup blends mosaics, so it does nothing while mosaic is 0.")
 
 
-def _finish(loop: Loop, record: Record, split: Split, out: Path, team: Team) -> Metrics:
+def _finish(loop: Loop, record: RunRecord, split: Split, out: Path, team: Team) -> Metrics:
     best = loop.best or validate(load_checkpoint(out / folder.BEST), split, team.device)
     report.write_results(out, record, best, split, loop.batches.make(0))
     metrics, point = best.metrics, best.metrics.best_f1

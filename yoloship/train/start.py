@@ -9,13 +9,13 @@ from itertools import islice
 import msgspec
 import numpy as np
 
+from yoloship.artefact.manifest import BOX_FIELDS
 from yoloship.data.anchors import GOOD_COVERAGE, anchor_coverage, fit_anchors
 from yoloship.data.records import Split
 from yoloship.errors import YoloshipError
 from yoloship.model.graph import Model
 from yoloship.model.initialise import head_convolution
 from yoloship.runtime.decode import OBJECTNESS
-from yoloship.runtime.manifest import BOX_FIELDS
 from yoloship.train.recipe import Recipe
 
 # About what SimOTA gives an object on each level early in a run, weighted by their overlap.

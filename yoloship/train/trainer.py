@@ -11,10 +11,10 @@ from msgspec import Struct
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from yoloship.artefact.manifest import Manifest
 from yoloship.errors import YoloshipError
 from yoloship.model.graph import Model
 from yoloship.model.network import Network
-from yoloship.runtime.manifest import Manifest
 from yoloship.train.batches import Batch, network_input
 from yoloship.train.loss import DetectionLoss, LossSettings
 from yoloship.train.optimise import MovingAverage, Optimisers

@@ -7,12 +7,12 @@ import torch
 
 from yoloship.data.metrics import Evaluator, Metrics
 from yoloship.data.records import Split
-from yoloship.model.backend import TorchNetwork
-from yoloship.model.fuse import fuse
+from yoloship.model.backends.pytorch import TorchNetwork
 from yoloship.model.graph import Model
+from yoloship.model.passes.fuse import fuse
 from yoloship.runtime.detections import Detections, Settings
 from yoloship.runtime.images import load_image
-from yoloship.runtime.pipeline import HostPipeline
+from yoloship.runtime.runner import CpuRunner
 
 BATCH = 8
 EXAMPLES = 9
@@ -24,7 +24,7 @@ class Validation(NamedTuple):
 
 
 def validate(model: Model, split: Split, device: torch.device) -> Validation:
-    pipeline = HostPipeline(TorchNetwork(fuse(model), device))
+    pipeline = CpuRunner(TorchNetwork(fuse(model), device))
     settings, evaluator = Settings.for_evaluation(model.manifest), Evaluator(split)
     shown = {number * len(split.samples) // EXAMPLES for number in range(EXAMPLES)}
     examples = {}

@@ -10,15 +10,15 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from yoloship.artefact.manifest import Canvas, Precision
+from yoloship.artefact.options import ModelOptions
+from yoloship.artefact.reader import artefact_kind
 from yoloship.errors import ModelError, YoloshipError
 from yoloship.extras import require
 from yoloship.files import PathLike
-from yoloship.runtime.artefacts import artefact_kind
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.detector import Detector
 from yoloship.runtime.images import load_image
-from yoloship.runtime.manifest import Canvas, Precision
-from yoloship.runtime.options import ModelOptions
 from yoloship.runtime.probe import structured_picture
 
 DEFAULT_FRAME = Canvas(1920, 1080)

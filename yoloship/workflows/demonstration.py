@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-from yoloship.export.exporter import export
+from yoloship.export.api import export
 from yoloship.files import PathLike
 from yoloship.runtime.backends.tensorrt_library import installed_flavours
 from yoloship.runtime.devices import first_gpu

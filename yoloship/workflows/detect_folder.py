@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from yoloship.errors import YoloshipError
 from yoloship.files import staged, write_atomically
+from yoloship.media.sources import File, Source
 from yoloship.runtime.images import IMAGE_SUFFIXES
-from yoloship.runtime.sources import File, Source
 
 LEDGER_NAME = ".yoloship-outputs"
 LEDGER_HEADER = '{"format_version": 1}'

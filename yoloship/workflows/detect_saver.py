@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from yoloship.errors import YoloshipError
-from yoloship.runtime.background import Backlog
-from yoloship.runtime.sources import Source
-from yoloship.runtime.streaming import Result
+from yoloship.media.sources import Source
+from yoloship.media.stream import Result
+from yoloship.threads import Backlog
 from yoloship.workflows.detect_folder import OutputFolder, name_sources
 from yoloship.workflows.detect_writers import FORMATS, Write
 

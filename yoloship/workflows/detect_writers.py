@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from yoloship.extras import require
-from yoloship.runtime.background import Backlog
+from yoloship.media.draw import annotate, draw, save_picture
+from yoloship.media.sources import DECODERS, File
+from yoloship.media.stream import Result
 from yoloship.runtime.detections import Detections
-from yoloship.runtime.draw import annotate, draw, save_picture
 from yoloship.runtime.images import Pixels
-from yoloship.runtime.sources import DECODERS, File
-from yoloship.runtime.streaming import Result
+from yoloship.threads import Backlog
 from yoloship.workflows.detect_folder import Names, OutputFolder
 
 JSONL_NAME, COCO_NAME, CLASSES_NAME = "detections.jsonl", "coco.json", "classes.txt"
@@ -119,7 +119,7 @@ def _drawings(folder: OutputFolder, _: Sequence[str]) -> Iterator[Write]:
             owner = current_file if file else stack
             path = owner.enter_context(folder.staged(names.drawing))
             owner.callback(videos.pop, names.stem, None)
-            writer = require("yoloship.runtime.video_writer").VideoWriter(path, file)
+            writer = require("yoloship.media.writer").VideoWriter(path, file)
             return owner.enter_context(closing(writer))
 
         def write(result: Result, found: Detections, names: Names) -> None:

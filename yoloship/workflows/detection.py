@@ -10,10 +10,10 @@ from typing import Any
 
 from yoloship.errors import ModelError, YoloshipError
 from yoloship.files import PathLike
+from yoloship.media.sources import Sources, find_sources
+from yoloship.media.stream import Result, run
 from yoloship.runtime.detections import MAX_DETECTIONS, ClassKey, Settings
 from yoloship.runtime.detector import Detector
-from yoloship.runtime.sources import Sources, find_sources
-from yoloship.runtime.streaming import Result, run
 from yoloship.workflows.detect_saver import Saver
 
 USUAL_FORMATS = ("drawings", "jsonl")

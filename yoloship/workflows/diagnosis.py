@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from yoloship import __version__
 from yoloship.errors import DeviceError, MissingExtraError
-from yoloship.export.engine import can_run, choose_builder
+from yoloship.export.tensorrt import can_run, choose_builder
 from yoloship.extras import install_command, require
 from yoloship.runtime import devices
 from yoloship.runtime.backends import BACKENDS

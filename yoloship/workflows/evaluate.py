@@ -10,9 +10,9 @@ from yoloship.data.classes import match_classes
 from yoloship.data.load import open_dataset
 from yoloship.data.metrics import Evaluator, Metrics
 from yoloship.files import PathLike
+from yoloship.media.sources import read_batches
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.detector import Detector
-from yoloship.runtime.sources import read_batches
 
 log = logging.getLogger(__name__)
 

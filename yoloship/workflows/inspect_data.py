@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from yoloship.artefact.foreign_defaults import default_canvas
+from yoloship.artefact.manifest import Canvas, Size
 from yoloship.data.anchors import GOOD_COVERAGE, anchor_coverage, box_sizes, fit_anchors
 from yoloship.data.dataset import shared_images
 from yoloship.data.faults import Fault, summarise
@@ -14,11 +16,9 @@ from yoloship.data.records import Split
 from yoloship.data.sheet import draw_sheet
 from yoloship.errors import DataError
 from yoloship.files import PathLike
+from yoloship.media.draw import save_picture
 from yoloship.model.architectures import P5_ANCHORS, TINY_ANCHORS
-from yoloship.runtime.draw import save_picture
-from yoloship.runtime.foreign_defaults import default_canvas
 from yoloship.runtime.images import IMAGE_SUFFIXES
-from yoloship.runtime.manifest import Canvas, Size
 from yoloship.workflows.inspect_text import printable, table
 
 PERCENTILES = (0, 5, 50, 95, 100)

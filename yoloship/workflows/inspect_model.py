@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
+from yoloship.artefact.manifest import Manifest
+from yoloship.artefact.options import NO_OPTIONS, ModelOptions
+from yoloship.artefact.reader import artefact_kind, open_onnx, read_manifest
 from yoloship.errors import ModelError
 from yoloship.extras import require
 from yoloship.files import PathLike
-from yoloship.model.fuse import fuse
 from yoloship.model.graph import Model, count_parameters, infer_shapes, multiply_adds, tensor_shapes
 from yoloship.model.importers.darknet_sections import parse_sections
-from yoloship.runtime.artefacts import artefact_kind, open_onnx, read_manifest
-from yoloship.runtime.manifest import Manifest
-from yoloship.runtime.options import NO_OPTIONS, ModelOptions
+from yoloship.model.passes.fuse import fuse
 from yoloship.workflows.inspect_text import printable
 
 if TYPE_CHECKING:

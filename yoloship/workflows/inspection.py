@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from yoloship.artefact.manifest import Size
+from yoloship.artefact.options import ModelOptions
 from yoloship.data.load import looks_like_dataset
 from yoloship.errors import YoloshipError
 from yoloship.files import PathLike
-from yoloship.runtime.manifest import Size
-from yoloship.runtime.options import ModelOptions
 from yoloship.workflows.inspect_model import ModelReport, inspect_model
 
 if TYPE_CHECKING:

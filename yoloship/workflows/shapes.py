@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from yoloship.files import write_atomically
-from yoloship.runtime.draw import save_picture
+from yoloship.media.draw import save_picture
 
 WIDTH, HEIGHT = 320, 240
 CORNERS = {"circle": 32, "square": 4, "triangle": 3}

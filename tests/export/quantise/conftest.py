@@ -2,9 +2,9 @@ import cv2
 import pytest
 
 from tests.support import small_model
+from yoloship.artefact.manifest import Canvas
 from yoloship.export import export
 from yoloship.model.checkpoint import save_checkpoint
-from yoloship.runtime.manifest import Canvas
 from yoloship.runtime.probe import structured_picture
 
 

@@ -8,11 +8,11 @@ import onnxruntime
 
 from benchmarks.seeded import lively
 from tests.support import small_model
-from yoloship.export.onnx_writer import to_onnx
-from yoloship.export.quantise.candidates import float_network
-from yoloship.model.fuse import fuse
+from yoloship.export.onnx.writer import to_onnx
+from yoloship.export.quantise.plan import float_network
 from yoloship.model.load import load_model
-from yoloship.model.rewrite import optimise
+from yoloship.model.passes.fuse import fuse
+from yoloship.model.passes.rewrite import optimise
 
 
 def conv(filters, size=1, activation="leaky", stride=1, groups=1):

@@ -12,7 +12,7 @@ BCCD_AP = 0.4693
 @pytest.mark.parametrize(
     ("format", "precision", "limit"), [("onnx", "int8", 0.005), ("trt", "fp8", 0.01)]
 )
-def test_f11_a_trained_yolov7_keeps_its_ap(shared, tmp_path, format, precision, limit):
+def test_a_trained_yolov7_keeps_its_ap(shared, tmp_path, format, precision, limit):
     case = CASES["yolov7-tiny"]
     options = {"size": case.size, "data": shared / case.export_data, "out": tmp_path}
 
@@ -27,7 +27,7 @@ def test_f11_a_trained_yolov7_keeps_its_ap(shared, tmp_path, format, precision, 
         assert gate.loss <= limit
 
 
-def test_f11_float_layers_win_back_what_int8_costs_yolo_fastest(shared, tmp_path):
+def test_float_layers_win_back_what_int8_costs_yolo_fastest(shared, tmp_path):
     case = CASES["yolo-fastest"]
     source = export(shared / case.model, out=tmp_path).path
 

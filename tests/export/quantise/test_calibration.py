@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from tests.train.shapes import write_shapes
+from yoloship.artefact.manifest import Canvas
+from yoloship.artefact.reader import open_onnx
 from yoloship.errors import DataError
 from yoloship.export.quantise import calibration
 from yoloship.export.quantise.calibration import calibrate
-from yoloship.export.quantise.candidates import float_network
+from yoloship.export.quantise.plan import float_network
 from yoloship.export.quantise.samples import choose_samples
-from yoloship.runtime.artefacts import open_onnx
 from yoloship.runtime.backends.onnx_runtime import open_session
 from yoloship.runtime.images import load_image
 from yoloship.runtime.letterbox import letterbox_batch
-from yoloship.runtime.manifest import Canvas
 
 
 def calibrated(path, images, edit=lambda proto: None, **changes):
@@ -30,7 +30,7 @@ def nudge_one_weight(proto):
     tensor.raw_data = bytes([tensor.raw_data[0] ^ 1]) + tensor.raw_data[1:]
 
 
-def test_f11_calibration_sees_images_as_inference_does(float_onnx, photos):
+def test_calibration_sees_images_as_inference_does(float_onnx, photos):
     proto, manifest = open_onnx(float_onnx)
     stem = proto.graph.node[0].output[0]
     proto.graph.output.add(name=stem)
@@ -42,9 +42,7 @@ def test_f11_calibration_sees_images_as_inference_does(float_onnx, photos):
     assert found.peak == pytest.approx(np.abs(values).max(), rel=1e-5)
 
 
-def test_f12_calibration_is_reused_until_any_input_changes(
-    float_onnx, photos, tmp_path, monkeypatch
-):
+def test_calibration_is_reused_until_any_input_changes(float_onnx, photos, tmp_path, monkeypatch):
     images = [shutil.copy(photos / "1.png", tmp_path / "photo.png")]
     first = calibrated(float_onnx, images)
     keys = [

@@ -4,7 +4,9 @@ import onnx
 import pytest
 
 from tests.export.quantise.test_calibration import nudge_one_weight
-from yoloship.export import engine, export, proved
+from yoloship.export import commit as proved
+from yoloship.export import export
+from yoloship.export import tensorrt as engine
 from yoloship.runtime.devices import Gpu
 
 
@@ -21,7 +23,7 @@ def builds(monkeypatch):
     return plans
 
 
-def test_f12_an_engine_is_reused_until_any_input_changes(float_onnx, builds, tmp_path, monkeypatch):
+def test_an_engine_is_reused_until_any_input_changes(float_onnx, builds, tmp_path, monkeypatch):
     source, out = tmp_path / "model.onnx", tmp_path / "model.engine"
     onnx.save(proto := onnx.load(float_onnx), source)
 
@@ -59,7 +61,7 @@ class Classic(str):
         return ""
 
 
-def test_f12_kernel_timings_are_kept_for_one_gpu_and_one_tensorrt(cache, monkeypatch):
+def test_kernel_timings_are_kept_for_one_gpu_and_one_tensorrt(cache, monkeypatch):
     def timings_at_start(version, gpu):
         monkeypatch.setattr(engine, "first_gpu", lambda: Gpu(0, gpu, (8, 9)))
         with engine.timing_cache(Classic(version), config := Config()):

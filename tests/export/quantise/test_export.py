@@ -12,13 +12,13 @@ import pytest
 from tests.model.test_foreign_onnx import DECODE, write_onnx
 from tests.train.shapes import write_shapes
 from yoloship import Detector
+from yoloship.artefact.onnx_file import set_metadata
+from yoloship.artefact.reader import read_manifest
 from yoloship.errors import DataError, ModelError, ParityError
 from yoloship.export import export, parity
 from yoloship.export.quantise.ungated import export_ungated
 from yoloship.model.checkpoint import save_checkpoint
 from yoloship.model.load import load_model
-from yoloship.runtime.artefacts import read_manifest
-from yoloship.runtime.onnx_file import set_metadata
 
 LAX = 0.95
 
@@ -66,7 +66,7 @@ def test_an_int8_file_builds_an_engine_with_no_images_cache_or_torch(int8, check
     assert parity(checkpoint, engine).passed
 
 
-def test_f11_fp8_builds_an_engine_whose_decoding_stays_in_fp32(float_onnx, photos, tmp_path):
+def test_fp8_builds_an_engine_whose_decoding_stays_in_fp32(float_onnx, photos, tmp_path):
     options = {"precision": "fp8", "data": photos, "max_loss": LAX, "layout": "decoded"}
 
     exported = export(float_onnx, "trt", batch="1:2:3", out=tmp_path, **options)
@@ -103,7 +103,7 @@ def test_another_tools_opset_13_file_is_quantised(photos, tmp_path):
     assert 0 < exported.manifest.quantisation.share < 1
 
 
-def test_f11_the_gate_finds_the_layers_that_int8_ruins_and_keeps_them_in_float(
+def test_the_gate_finds_the_layers_that_int8_ruins_and_keeps_them_in_float(
     cli, photos, checkpoint, tmp_path
 ):
     def hide_an_outlier_channel(weights):  # the next layer ignores it, so FP32 is unharmed
@@ -121,7 +121,7 @@ def test_f11_the_gate_finds_the_layers_that_int8_ruins_and_keeps_them_in_float(
     assert f"kept in float: {', '.join(kept)}." in log
 
 
-def test_f11_a_model_that_fails_the_gate_is_never_written(float_onnx, photos, tmp_path):
+def test_a_model_that_fails_the_gate_is_never_written(float_onnx, photos, tmp_path):
     (out := tmp_path / "model.onnx").write_text("the earlier model")
 
     with pytest.raises(ParityError, match=r"fp8 loses too much.*limit 0\)"):
@@ -130,7 +130,7 @@ def test_f11_a_model_that_fails_the_gate_is_never_written(float_onnx, photos, tm
     assert [path.read_text() for path in tmp_path.iterdir()] == ["the earlier model"]
 
 
-def test_f11_a_model_that_finds_nothing_cannot_pass_the_gate(checkpoint, photos, tmp_path):
+def test_a_model_that_finds_nothing_cannot_pass_the_gate(checkpoint, photos, tmp_path):
     def blind(weights):
         for key in weights:
             if ".m." in key and key.endswith("bias"):
@@ -160,7 +160,7 @@ def test_labels_that_show_nothing_give_way_to_the_float_models_boxes(float_onnx,
         ("--target tensorrt", "go with --precision int8 or fp8"),
     ],
 )
-def test_f11_a_mistake_is_one_message(cli, float_onnx, photos, tmp_path, options, message):
+def test_a_mistake_is_one_message(cli, float_onnx, photos, tmp_path, options, message):
     folders = {"PHOTOS": photos, "EMPTY": tmp_path}
     words = [folders.get(word, word) for word in options.split()]
 

@@ -5,7 +5,7 @@ from onnx import numpy_helper
 
 from tests.export.quantise.graphs import kernels, network_of
 from yoloship.export.quantise.calibration import calibrate
-from yoloship.export.quantise.candidates import Candidate
+from yoloship.export.quantise.plan import Candidate
 from yoloship.export.quantise.qdq import dequantised
 from yoloship.export.quantise.topology import COPIES
 from yoloship.runtime.backends.onnx_runtime import CpuNetwork

@@ -10,10 +10,10 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from yoloship.data.faults import Fault, Kind
+from yoloship.data.faults import Fault, FaultKind
 from yoloship.data.formats.finder import ImageFinder
 from yoloship.data.formats.layout import children, files_by_split, line_of_match, opening, split_in
-from yoloship.data.formats.source import MAX_LIST_BYTES, Entry, Reader, Row, Source, stated_size
+from yoloship.data.formats.listing import MAX_LIST_BYTES, Entry, Listing, Reader, Row, stated_size
 from yoloship.errors import DataError
 from yoloship.files import read_text
 
@@ -65,7 +65,7 @@ def find_coco_files(folder: Path) -> list[Path]:
     return [file for file in files if not file.name.startswith(_OTHER_TASKS) and _is_coco(file)]
 
 
-def open_coco(files: list[Path], root: Path, images: Path | None) -> Source:
+def open_coco(files: list[Path], root: Path, images: Path | None) -> Listing:
     by_split = files_by_split(files)
     categories = {split: _categories(file) for split, file in by_split.items()}
     names = _shared_names(list(categories.values()))
@@ -76,7 +76,7 @@ def open_coco(files: list[Path], root: Path, images: Path | None) -> Source:
         ranks = range(len(own)) if tuple(own.values()) == names else map(names.index, own.values())
         class_of = dict(zip(own, ranks, strict=True))
         readers[split] = partial(_entries, by_split[split], split, class_of, finder)
-    return Source("COCO", names, readers, locate=_place_of_annotation, score_as_published=True)
+    return Listing("COCO", names, readers, locate=_place_of_annotation, score_as_published=True)
 
 
 def _is_coco(file: Path) -> bool:
@@ -131,7 +131,9 @@ def _entries(
     # In the order of their ids, which is how COCO's evaluation breaks ties between scores.
     for image in sorted(labels.images, key=lambda each: _order(each.id)):
         if images.setdefault(str(image.id), image) != image:
-            faults.append(Fault(Kind.WRONG_LABEL, file, None, f"two images have id {image.id}"))
+            faults.append(
+                Fault(FaultKind.WRONG_LABEL, file, None, f"two images have id {image.id}")
+            )
     rows: dict[str, list[Row]] = defaultdict(list)
     for place, each in enumerate(labels.annotations):
         image_id, class_id = str(each.image_id), class_of.get(str(each.category_id))
@@ -148,7 +150,7 @@ def _entries(
             rows[image_id].append((place, class_id, left, top, right, bottom, area, crowd, 0))
             continue
         line, which = _place_of_annotation(file, place)
-        faults.append(Fault(Kind.WRONG_LABEL, file, line, which + cause))
+        faults.append(Fault(FaultKind.WRONG_LABEL, file, line, which + cause))
     for image_id, image in images.items():
         if path := finder.find(image.file_name, file, None, faults, split):
             yield Entry(path, file, rows.pop(image_id, []), stated_size(image.width, image.height))

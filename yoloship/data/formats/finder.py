@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
-from yoloship.data.faults import Fault, Kind
+from yoloship.data.faults import Fault, FaultKind
 from yoloship.data.formats.layout import (
     IMAGE_FOLDERS,
     LABEL_FOLDERS,
@@ -138,5 +138,7 @@ class ImageFinder(Finder):
         if len(found) == 1:
             return found[0]
         cause = f"could be {found[0]} or {found[1]}" if found else f"is not below {self.root}"
-        faults.append(Fault(Kind.UNUSABLE_IMAGE, file, line, f"the image for '{written}' {cause}"))
+        faults.append(
+            Fault(FaultKind.UNUSABLE_IMAGE, file, line, f"the image for '{written}' {cause}")
+        )
         return None

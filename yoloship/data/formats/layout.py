@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
-from yoloship.data.formats.source import MAX_CLASSES, MAX_LIST_BYTES
+from yoloship.artefact.foreign_defaults import numbered_names
+from yoloship.data.formats.listing import MAX_CLASSES, MAX_LIST_BYTES
 from yoloship.errors import DataError
 from yoloship.files import read_text
-from yoloship.runtime.foreign_defaults import numbered_names
 
 WHOLE = "all"  # the name of a split that the data does not name
 IMAGE_FOLDERS = ("images", "jpegimages")

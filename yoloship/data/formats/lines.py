@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from yoloship.data.faults import Fault, Kind
+from yoloship.artefact.names import read_names
+from yoloship.data.faults import Fault, FaultKind
 from yoloship.data.formats.finder import ImageFinder
 from yoloship.data.formats.layout import classes_in_use, names_files, numbered_lines
-from yoloship.data.formats.source import MAX_LIST_BYTES, Entry, Reader, Row, Source
+from yoloship.data.formats.listing import MAX_LIST_BYTES, Entry, Listing, Reader, Row
 from yoloship.errors import DataError
 from yoloship.runtime.images import IMAGE_SUFFIXES
-from yoloship.runtime.names import read_names
 
 _SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 # The suffix ends the path, which may therefore hold spaces.
@@ -30,12 +30,12 @@ def holds_boxes(file: Path) -> bool:
     return any(match and "," in (match[2] or "") for match in matches)
 
 
-def open_lines(lists: dict[str, Path], root: Path, images: Path | None) -> Source:
+def open_lines(lists: dict[str, Path], root: Path, images: Path | None) -> Listing:
     finder = ImageFinder(root, images)
     readers: dict[str, Reader] = {
         split: partial(_entries, file, split, finder) for split, file in lists.items()
     }
-    return Source("annotation lines", _names(lists, root), readers)
+    return Listing("annotation lines", _names(lists, root), readers)
 
 
 def _names(lists: dict[str, Path], root: Path) -> tuple[str, ...]:
@@ -66,7 +66,7 @@ def _lines(file: Path, faults: list[Fault]) -> Iterator[tuple[int, str, list[Row
     for line, text in numbered_lines(file, MAX_LIST_BYTES):
         if not (match := _LINE.fullmatch(text)):
             cause = f"'{text[:60]}' does not start with an image's path"
-            faults.append(Fault(Kind.WRONG_LABEL, file, line, cause))
+            faults.append(Fault(FaultKind.WRONG_LABEL, file, line, cause))
             continue
         rows: list[Row] = []
         for box in ",".join(part.strip() for part in (match[2] or "").split(",")).split():
@@ -75,5 +75,5 @@ def _lines(file: Path, faults: list[Fault]) -> Iterator[tuple[int, str, list[Row
                 rows.append((line, class_id, left, top, right, bottom, math.nan, 0, 0))
             except ValueError:
                 cause = f"'{box[:60]}' is not left,top,right,bottom,class"
-                faults.append(Fault(Kind.WRONG_LABEL, file, line, cause))
+                faults.append(Fault(FaultKind.WRONG_LABEL, file, line, cause))
         yield line, match[1], rows

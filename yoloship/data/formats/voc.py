@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
-from yoloship.data.faults import Fault, Kind, unreadable
+from yoloship.artefact.names import read_names
+from yoloship.data.faults import Fault, FaultKind, unreadable
 from yoloship.data.formats.finder import ImageFinder
 from yoloship.data.formats.layout import (
     canonical_split,
@@ -22,18 +23,17 @@ from yoloship.data.formats.layout import (
     opening,
     split_of_file,
 )
-from yoloship.data.formats.source import (
+from yoloship.data.formats.listing import (
     MAX_LABEL_BYTES,
     MAX_LIST_BYTES,
     Entry,
+    Listing,
     Row,
-    Source,
     stated_size,
 )
 from yoloship.errors import DataError
 from yoloship.files import read_text
 from yoloship.runtime.images import IMAGE_SUFFIXES
-from yoloship.runtime.names import read_names
 
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
 
@@ -48,7 +48,7 @@ class _Annotation:
     faults: list[Fault] = field(default_factory=list)
 
 
-def open_voc(folder: Path, images: Path | None) -> Source | None:
+def open_voc(folder: Path, images: Path | None) -> Listing | None:
     # Without a names file, the classes are known only when every file has been read.
     parsed = (_parse(file) for file in files_below(folder, [".xml"]))
     annotations = [annotation for annotation in parsed if annotation]
@@ -67,7 +67,7 @@ def open_voc(folder: Path, images: Path | None) -> Source | None:
         split: partial(_entries, members, names, root, finder)
         for split, members in _splits(annotations, root, faults).items()
     }
-    return Source("VOC", names, dict(readers), faults, _line_of_object)
+    return Listing("VOC", names, dict(readers), faults, _line_of_object)
 
 
 def _parse(file: Path) -> _Annotation | None:
@@ -79,12 +79,12 @@ def _parse(file: Path) -> _Annotation | None:
             raise DataError(f"{file}: XML entity declarations are not supported.")
         top = ElementTree.fromstring(text.lstrip())
     except DataError as error:
-        annotation.faults.append(unreadable(Kind.WRONG_LABEL, file, error))
+        annotation.faults.append(unreadable(FaultKind.WRONG_LABEL, file, error))
         return annotation
     except ElementTree.ParseError as error:
         line = error.position[0] + text[: len(text) - len(text.lstrip())].count("\n")
         cause = f"broken XML ({str(error).partition(':')[0]})"
-        annotation.faults.append(Fault(Kind.WRONG_LABEL, file, line, cause))
+        annotation.faults.append(Fault(FaultKind.WRONG_LABEL, file, line, cause))
         return annotation
     for element in top.iter():
         if not element.tag.islower() or element.tag[0] == "{":
@@ -119,7 +119,7 @@ def _line_of_object(file: Path, place: int) -> tuple[int | None, str]:
 
 
 def _wrong_object(file: Path, place: int, cause: str) -> Fault:
-    return Fault(Kind.WRONG_LABEL, file, _line_of_object(file, place)[0], cause)
+    return Fault(FaultKind.WRONG_LABEL, file, _line_of_object(file, place)[0], cause)
 
 
 def _splits(
@@ -149,9 +149,13 @@ def _splits(
                     splits[canonical_split(file.stem)].append(by_id[key])
                     unlisted.pop(key, None)
                 else:
-                    faults.append(Fault(Kind.UNUSABLE_IMAGE, file, line, f"'{text}' has no XML"))
+                    faults.append(
+                        Fault(FaultKind.UNUSABLE_IMAGE, file, line, f"'{text}' has no XML")
+                    )
         cause = "no list in ImageSets/Main names it"
-        faults += [Fault(Kind.UNUSED_FILE, each.file, None, cause) for each in unlisted.values()]
+        faults += [
+            Fault(FaultKind.UNUSED_FILE, each.file, None, cause) for each in unlisted.values()
+        ]
     if not splits:
         raise DataError(f"{root}: the lists in ImageSets/Main name none of the XML files.")
     return splits

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from yoloship.data.faults import Fault, Kind
+from yoloship.artefact.names import read_names
+from yoloship.data.faults import Fault, FaultKind
 from yoloship.data.formats.finder import locate
 from yoloship.data.formats.layout import (
     canonical_split,
@@ -16,12 +17,11 @@ from yoloship.data.formats.layout import (
     numbered_lines,
     opening,
 )
-from yoloship.data.formats.source import MAX_SETTINGS_BYTES, Entry, Reader, Source
+from yoloship.data.formats.listing import MAX_SETTINGS_BYTES, Entry, Listing, Reader
 from yoloship.data.formats.yolo_labels import YoloLabels, label_files
 from yoloship.errors import DataError
 from yoloship.extras import require
 from yoloship.runtime.images import IMAGE_SUFFIXES
-from yoloship.runtime.names import read_names
 
 _SPLITS = ("train", "val", "test")
 _YAML_NULLS = ("", "~", "null", "Null", "NULL")
@@ -46,7 +46,7 @@ def is_data_yaml(file: Path) -> bool:
     return bool(keys & {"train", "val", "valid", "names"}) and "backbone" not in keys
 
 
-def open_yaml(file: Path, images: Path | None) -> Source:
+def open_yaml(file: Path, images: Path | None) -> Listing:
     settings, folder = _read_yaml(file), file.parent
     root = locate(settings.path, folder) if settings.path else None
     homes = (root, folder) if root else (folder,)
@@ -55,10 +55,10 @@ def open_yaml(file: Path, images: Path | None) -> Source:
         written["test"] = "test/images"  # older Roboflow exports do not mention it
     labels = YoloLabels(homes[0], images, bool(settings.kpt_shape))
     readers, faults = _named_readers(written, file, homes, labels, images)
-    return Source("YOLO", _yaml_names(settings, file), readers, faults, fractions=True)
+    return Listing("YOLO", _yaml_names(settings, file), readers, faults, fractions=True)
 
 
-def open_darknet(file: Path, images: Path | None) -> Source:
+def open_darknet(file: Path, images: Path | None) -> Listing:
     settings: dict[str, str] = {}
     for line, text in numbered_lines(file, MAX_SETTINGS_BYTES):
         key, equals, value = text.partition("=")
@@ -71,7 +71,7 @@ def open_darknet(file: Path, images: Path | None) -> Source:
     written = {split: settings.get(split, "") for split in _SPLITS}
     labels = YoloLabels(file.parent, images)
     readers, faults = _named_readers(written, file, (file.parent,), labels, images)
-    return Source("Darknet", names, readers, faults, fractions=True)
+    return Listing("Darknet", names, readers, faults, fractions=True)
 
 
 def names_in_yaml(file: Path) -> tuple[str, ...]:
@@ -79,7 +79,7 @@ def names_in_yaml(file: Path) -> tuple[str, ...]:
 
 
 def _read_yaml(file: Path) -> _DataYaml:
-    read_tree = require("yoloship.runtime.foreign_yaml").read_yaml_tree
+    read_tree = require("yoloship.artefact.foreign_yaml").read_yaml_tree
     # As text, so that classes called `no` or `007` keep their names.
     found, _ = read_tree(file, DataError, MAX_SETTINGS_BYTES, text_only=True)
     if not isinstance(found, dict):
@@ -128,7 +128,7 @@ def _named_readers(
                 yield from labels.from_images(files_below(found, IMAGE_SUFFIXES), split, faults)
             else:
                 cause = f"{split}: '{place[:200]}' is not found. If the images moved, give --images"
-                faults.append(Fault(Kind.WRONG_LABEL, file, None, cause))
+                faults.append(Fault(FaultKind.WRONG_LABEL, file, None, cause))
 
     readers: dict[str, Reader] = {
         split: partial(read, split, [places] if isinstance(places, str) else places)
@@ -142,7 +142,9 @@ def _named_readers(
     optional = isinstance(test, str) and test and len(readers) > 1
     if optional and not (locate(str(test), *homes) or (images and _labels_of(str(test), homes))):
         del readers["test"]
-        return readers, [Fault(Kind.UNUSED_FILE, file, None, f"test: '{test[:200]}' is not found")]
+        return readers, [
+            Fault(FaultKind.UNUSED_FILE, file, None, f"test: '{test[:200]}' is not found")
+        ]
     return readers, []
 
 

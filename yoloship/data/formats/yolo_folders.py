@@ -4,6 +4,7 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
+from yoloship.artefact.names import read_names
 from yoloship.data.formats.layout import (
     IMAGE_FOLDERS,
     children,
@@ -13,15 +14,14 @@ from yoloship.data.formats.layout import (
     names_files,
     split_of_file,
 )
-from yoloship.data.formats.source import Reader, Source
+from yoloship.data.formats.listing import Listing, Reader
 from yoloship.data.formats.yolo import names_in_yaml
 from yoloship.data.formats.yolo_labels import YoloLabels, label_files, label_folder, read_label_file
 from yoloship.errors import DataError
 from yoloship.runtime.images import IMAGE_SUFFIXES
-from yoloship.runtime.names import read_names
 
 
-def open_lists(lists: dict[str, Path], root: Path, images: Path | None) -> Source:
+def open_lists(lists: dict[str, Path], root: Path, images: Path | None) -> Listing:
     """Lists of images, by split, that no settings file describes."""
     labels = YoloLabels(root, images)
     readers: dict[str, Reader] = {
@@ -30,7 +30,7 @@ def open_lists(lists: dict[str, Path], root: Path, images: Path | None) -> Sourc
     return _unnamed_source(readers, root, label_files(root))
 
 
-def open_folders(folder: Path, images: Path | None) -> Source | None:
+def open_folders(folder: Path, images: Path | None) -> Listing | None:
     """Images and labels that no file describes; folder names give the splits."""
     twin = None if images else label_folder(folder)
     files = label_files(twin or folder)
@@ -51,7 +51,7 @@ def open_folders(folder: Path, images: Path | None) -> Source | None:
     return _unnamed_source(readers, folder, files)
 
 
-def _unnamed_source(readers: dict[str, Reader], root: Path, labels: list[Path]) -> Source:
+def _unnamed_source(readers: dict[str, Reader], root: Path, labels: list[Path]) -> Listing:
     """Takes the names from a file near the labels, or else numbers the classes in use."""
     above = [root.parent]
     if dataset_root(root.parent) != root.parent or root.name.lower() in IMAGE_FOLDERS:
@@ -61,8 +61,8 @@ def _unnamed_source(readers: dict[str, Reader], root: Path, labels: list[Path]) 
         if found := names_files(folder):
             if len({read_names(file, DataError) for file in found}) > 1:
                 raise DataError(f"{found[0]} and {found[1].name} list different classes.")
-            return Source("YOLO", read_names(found[0], DataError), readers, fractions=True)
+            return Listing("YOLO", read_names(found[0], DataError), readers, fractions=True)
         for file in children(folder, r"data(set)?\.ya?ml"):
-            return Source("YOLO", names_in_yaml(file), readers, fractions=True)
+            return Listing("YOLO", names_in_yaml(file), readers, fractions=True)
     used = (row[1] for read in readers.values() for entry in read([]) for row in entry.rows)
-    return Source("YOLO", classes_in_use(used, root), readers, fractions=True)
+    return Listing("YOLO", classes_in_use(used, root), readers, fractions=True)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from yoloship.data.faults import Fault, Kind, unreadable
+from yoloship.data.faults import Fault, FaultKind, unreadable
 from yoloship.data.formats.finder import Finder, ImageFinder
 from yoloship.data.formats.layout import (
     IMAGE_FOLDERS,
@@ -17,7 +17,7 @@ from yoloship.data.formats.layout import (
     folded,
     numbered_lines,
 )
-from yoloship.data.formats.source import (
+from yoloship.data.formats.listing import (
     MAX_LABEL_BYTES,
     MAX_LABEL_LINES,
     MAX_LIST_BYTES,
@@ -79,7 +79,9 @@ class YoloLabels:
             if len(bare) <= count == len(images) - len(bare):
                 pairs += [(image, None) for image in bare]
             else:
-                faults += [Fault(Kind.UNUSED_FILE, image, None, "no label file") for image in bare]
+                faults += [
+                    Fault(FaultKind.UNUSED_FILE, image, None, "no label file") for image in bare
+                ]
         return self._entries(pairs, faults)
 
     def _pair(
@@ -99,7 +101,9 @@ class YoloLabels:
             present = {label for labels in by_folder.values() for label in labels.values()}
             for orphan in sorted(present - {label for _, label in pairs}):
                 if _is_label(orphan.name):
-                    faults.append(Fault(Kind.UNUSED_FILE, orphan, None, "no image has this name"))
+                    faults.append(
+                        Fault(FaultKind.UNUSED_FILE, orphan, None, "no image has this name")
+                    )
         return pairs
 
     def _pair_by_name(self, images: list[Path], split: str, faults: list[Fault]) -> list[_Pair]:
@@ -110,10 +114,10 @@ class YoloLabels:
             found = self._labels.matches(os.path.relpath(image, self._images.root), split)
             if len(found) > 1:
                 cause = f"its labels could be {found[0]} or {found[1]}"
-                faults.append(Fault(Kind.WRONG_LABEL, image, None, cause))
+                faults.append(Fault(FaultKind.WRONG_LABEL, image, None, cause))
             elif found and (owner := owners.setdefault(found[0], image)) != image:
                 cause = f"could belong to {owner} or {image}"
-                faults.append(Fault(Kind.WRONG_LABEL, found[0], None, cause))
+                faults.append(Fault(FaultKind.WRONG_LABEL, found[0], None, cause))
             else:
                 pairs.append((image, found[0] if found else None))
         return pairs
@@ -123,7 +127,7 @@ class YoloLabels:
             if label:
                 yield Entry(image, label, read_label_file(label, faults, self._keypoints))
             else:
-                faults.append(Fault(Kind.NO_LABEL_FILE, image, None, "no label file"))
+                faults.append(Fault(FaultKind.NO_LABEL_FILE, image, None, "no label file"))
                 yield Entry(image, image)
 
 
@@ -152,9 +156,9 @@ def read_label_file(file: Path, faults: list[Fault], keypoints: bool = False) ->
             try:
                 rows.append(_row(line, text, keypoints))
             except ValueError as error:
-                faults.append(Fault(Kind.WRONG_LABEL, file, line, f"'{text[:60]}': {error}"))
+                faults.append(Fault(FaultKind.WRONG_LABEL, file, line, f"'{text[:60]}': {error}"))
     except DataError as error:
-        faults.append(unreadable(Kind.WRONG_LABEL, file, error))
+        faults.append(unreadable(FaultKind.WRONG_LABEL, file, error))
     return rows
 
 

@@ -13,18 +13,18 @@ from msgspec import Struct
 from tqdm import tqdm
 
 from yoloship import __version__
+from yoloship.artefact.manifest import Canvas, Manifest
+from yoloship.artefact.onnx_file import metadata, set_metadata
+from yoloship.artefact.onnx_graph import OnnxBuilder
+from yoloship.artefact.stored import read_record
 from yoloship.cache import CacheFile
 from yoloship.errors import DataError, ModelError
-from yoloship.export.onnx_builder import OnnxBuilder
 from yoloship.export.quantise.histogram import Histogram, Range
 from yoloship.export.quantise.topology import Topology
 from yoloship.files import sha256_of
 from yoloship.runtime.backends.onnx_runtime import open_session
 from yoloship.runtime.images import load_image
 from yoloship.runtime.letterbox import letterbox_batch
-from yoloship.runtime.manifest import Canvas, Manifest
-from yoloship.runtime.onnx_file import metadata, set_metadata
-from yoloship.runtime.stored import read_record
 
 FORMAT_VERSION = 1
 METADATA_KEY = "yoloship.calibration"

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto, helper
 
+from yoloship.artefact.manifest import Precision
+from yoloship.artefact.records import Target
 from yoloship.export.quantise.histogram import STEPS, Range
-from yoloship.runtime.export_records import Target
-from yoloship.runtime.manifest import Precision
 
 FP8 = helper.tensor_dtype_to_np_dtype(TensorProto.FLOAT8E4M3FN)
 LARGEST_CODE = {"int8": 127, "fp8": 448}

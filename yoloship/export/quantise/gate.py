@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 from tqdm import tqdm
 
+from yoloship.artefact.records import GateResult
 from yoloship.data.classes import match_classes
 from yoloship.data.metrics import Evaluator
 from yoloship.data.records import Sample, Split
 from yoloship.errors import DataError
 from yoloship.export.quantise.samples import Samples
 from yoloship.runtime.detections import Detections, Settings
-from yoloship.runtime.export_records import GateResult
-from yoloship.runtime.pipeline import HostNetwork, HostPipeline
+from yoloship.runtime.runner import CpuRunner, HostNetwork
 
 MIN_AP = 0.05  # under this, the labels cannot tell a broken model from the float one
 # Of the detection threshold: a box that scores less is neither required nor counted against.
@@ -94,6 +94,6 @@ class Gate:
         return float(np.average(scores, weights=[each.objects for each in present]))
 
     def _detect(self, network: HostNetwork) -> Iterator[Detections]:
-        pipeline, settings = HostPipeline(network), Settings.for_evaluation(network.manifest)
+        pipeline, settings = CpuRunner(network), Settings.for_evaluation(network.manifest)
         for path in tqdm(self._samples.gate, "gate", leave=False, disable=None):
             yield from pipeline.detect([path], settings)

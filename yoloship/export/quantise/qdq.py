@@ -8,16 +8,16 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
+from yoloship.artefact.manifest import Precision
+from yoloship.artefact.onnx_graph import replace_nodes
+from yoloship.artefact.records import Target
 from yoloship.errors import ModelError
-from yoloship.export.half import undo_half
-from yoloship.export.onnx_builder import replace_nodes
+from yoloship.export.onnx.half import undo_half
 from yoloship.export.quantise import formats, placement
 from yoloship.export.quantise.calibration import Calibration
 from yoloship.export.quantise.formats import Grid
 from yoloship.export.quantise.histogram import Range
 from yoloship.export.quantise.topology import Topology, attribute
-from yoloship.runtime.export_records import Target
-from yoloship.runtime.manifest import Precision
 
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 _BARRIER, _WIDENED = "/barrier", "/widened"

@@ -6,15 +6,15 @@ from functools import partial
 import msgspec
 import onnx
 
+from yoloship.artefact.manifest import QUANTISED, Manifest, Precision
+from yoloship.artefact.records import Quantisation, Target
 from yoloship.errors import ModelError, YoloshipError
 from yoloship.export.quantise.calibration import Calibration
-from yoloship.export.quantise.candidates import placed_for_tensorrt
+from yoloship.export.quantise.plan import placed_for_tensorrt
 from yoloship.export.quantise.samples import choose_samples
-from yoloship.export.sources import Source
+from yoloship.export.source import SourceModel
 from yoloship.extras import require
 from yoloship.files import PathLike
-from yoloship.runtime.export_records import Quantisation, Target
-from yoloship.runtime.manifest import QUANTISED, Manifest, Precision
 
 DEFAULT_MAX_LOSS = 0.01
 
@@ -23,7 +23,7 @@ Quantiser = Callable[[onnx.ModelProto, Manifest], tuple[onnx.ModelProto, Quantis
 
 
 def choose_quantiser(
-    source: Source,
+    source: SourceModel,
     precision: Precision,
     *,
     engine: bool,

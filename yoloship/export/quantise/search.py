@@ -7,15 +7,15 @@ from functools import cache, partial
 import msgspec
 import onnx
 
+from yoloship.artefact.manifest import Manifest, Precision
+from yoloship.artefact.records import GateResult, Quantisation, Target
 from yoloship.errors import ParityError
 from yoloship.export.quantise.calibration import calibrate
-from yoloship.export.quantise.candidates import Candidate, float_network, placed_for_tensorrt
 from yoloship.export.quantise.gate import Gate
+from yoloship.export.quantise.plan import Candidate, float_network, placed_for_tensorrt
 from yoloship.export.quantise.samples import Samples
 from yoloship.export.quantise.sensitivity import most_sensitive_first
 from yoloship.runtime.backends.onnx_runtime import CpuNetwork
-from yoloship.runtime.export_records import GateResult, Quantisation, Target
-from yoloship.runtime.manifest import Manifest, Precision
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
+from yoloship.artefact.manifest import BOX_FIELDS
 from yoloship.export.quantise.samples import spread
 from yoloship.runtime.decode import OBJECTNESS, Floats, decode_all
 from yoloship.runtime.images import load_image
 from yoloship.runtime.letterbox import letterbox_batch
-from yoloship.runtime.manifest import BOX_FIELDS
-from yoloship.runtime.pipeline import HostNetwork, HostPipeline
+from yoloship.runtime.runner import CpuRunner, HostNetwork
 
 IMAGES = 4
 
@@ -33,7 +33,7 @@ def most_sensitive_first(
 
 
 def _table(network: HostNetwork, batch: Floats) -> Floats:
-    pipeline = HostPipeline(network)
+    pipeline = CpuRunner(network)
     results = ([output[0] for output in pipeline.run_network(image[None])] for image in batch)
     return np.concatenate([decode_all(outputs, network.manifest) for outputs in results])
 

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
+from yoloship.artefact.manifest import Precision
 from yoloship.runtime.formulas import sigmoid
-from yoloship.runtime.manifest import Precision
 
 Curve = Callable[[np.ndarray], np.ndarray]
 COPIES = ("Concat", "MaxPool", "Resize", "Slice", "Split")  # they select values and change none

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import onnx
 
-from yoloship.export.exporter import shaped_onnx
-from yoloship.export.proved import Exported, write_proved
+from yoloship.artefact.manifest import Manifest, Precision
+from yoloship.artefact.options import NO_OPTIONS
+from yoloship.artefact.reader import artefact_kind
+from yoloship.artefact.records import Quantisation, Target
+from yoloship.export.api import shaped_onnx
+from yoloship.export.commit import Exported, write_proved
 from yoloship.export.quantise.calibration import calibrate
-from yoloship.export.quantise.candidates import Candidate, float_network
-from yoloship.export.sources import open_source
+from yoloship.export.quantise.plan import Candidate, float_network
+from yoloship.export.source import open_source
 from yoloship.files import PathLike
-from yoloship.runtime.artefacts import artefact_kind
-from yoloship.runtime.export_records import Quantisation, Target
-from yoloship.runtime.manifest import Manifest, Precision
-from yoloship.runtime.options import NO_OPTIONS
 
 
 def export_ungated(

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from yoloship.artefact.foreign_defaults import numbered_names
+from yoloship.artefact.manifest import Canvas
 from yoloship.errors import ModelError
 from yoloship.model.graph import DarknetSource, Model
 from yoloship.model.importers.darknet_layers import Convolution, Head, LayerReader
 from yoloship.model.importers.darknet_sections import CfgError, Section, parse_sections
-from yoloship.runtime.foreign_defaults import numbered_names
-from yoloship.runtime.manifest import Canvas
 
 PAD_VALUE = 128  # 0.5, to the nearest byte
 EVAL_IOU = 0.6

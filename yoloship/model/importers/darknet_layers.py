@@ -5,11 +5,11 @@ Every key that changes the result is honoured, or refused by name and line.
 
 from typing import NamedTuple
 
+from yoloship.artefact.manifest import BOX_FIELDS, Level
 from yoloship.model import ops
 from yoloship.model.builder import GraphBuilder
 from yoloship.model.graph import INPUT
 from yoloship.model.importers.darknet_sections import Section
-from yoloship.runtime.manifest import BOX_FIELDS, Level
 
 BATCH_NORM = ops.BatchNorm(eps=1e-5)
 MAX_WINDOW = 255  # of a size or dilation, which cost memory and time but no weights

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from yoloship.artefact.manifest import Canvas
 from yoloship.errors import ModelError
 from yoloship.files import PathLike, read_text
 from yoloship.model.graph import DarknetSource, Model, weight_shapes
 from yoloship.model.importers.darknet_cfg import DarknetNetwork, parse_cfg
 from yoloship.model.importers.side_files import MAX_TEXT_BYTES
-from yoloship.runtime.manifest import Canvas
 
 VALUE = np.dtype("<f4")
 _VERSION = struct.Struct("<iii")

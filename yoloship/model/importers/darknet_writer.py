@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from yoloship.artefact.manifest import Manifest
 from yoloship.errors import ModelError
 from yoloship.files import PathLike, staged
 from yoloship.model.graph import Model
 from yoloship.model.importers.darknet_cfg import DarknetNetwork, parse_cfg
 from yoloship.model.importers.darknet_sections import Section
 from yoloship.model.importers.darknet_weights import VALUE
-from yoloship.runtime.manifest import Manifest
 
 _NEW_HEADER = struct.pack("<iiiQ", 0, 2, 5, 0)  # version 0.2.5, no images seen
 

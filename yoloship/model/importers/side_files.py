@@ -7,10 +7,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from yoloship.artefact.names import renamed
 from yoloship.errors import ModelError
 from yoloship.files import PathLike, read_text
 from yoloship.model.graph import Model
-from yoloship.runtime.names import renamed
 
 MAX_TEXT_BYTES = 1 << 20  # of a .cfg, .yaml or anchors file
 _WORD = re.compile(r"[^\s,;\[\]]+")

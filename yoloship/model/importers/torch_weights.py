@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from yoloship.artefact.options import ModelOptions
 from yoloship.errors import ModelError
 from yoloship.model.architectures import ARCHITECTURES, describe
 from yoloship.model.graph import Model
@@ -16,7 +17,6 @@ from yoloship.model.importers.torch_file import Tensor, TorchFile, open_torch_fi
 from yoloship.model.importers.unpickle import Record
 from yoloship.model.importers.yolov7_modules import read_modules
 from yoloship.model.importers.yolov7_yaml import read_yaml
-from yoloship.runtime.options import ModelOptions
 
 # Where training scripts put the network, the averaged one first.
 _NETWORK_KEYS = ("ema", "model", "state_dict", "model_state_dict")

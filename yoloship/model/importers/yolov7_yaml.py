@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from yoloship.artefact.foreign_yaml import read_yaml_tree
+from yoloship.artefact.manifest import BOX_FIELDS
 from yoloship.errors import ModelError
 from yoloship.model import ops
 from yoloship.model.graph import Model
@@ -21,8 +23,6 @@ from yoloship.model.importers.yolov7_rows import (
     resolve_sources,
 )
 from yoloship.model.layers import Anchors, Layers, Stored
-from yoloship.runtime.foreign_yaml import read_yaml_tree
-from yoloship.runtime.manifest import BOX_FIELDS
 
 _CONSTANTS = {"None": None, "True": True, "False": False}
 _NUMBER_LIST = re.compile(r"[(\[]( *[0-9]{1,9} *,)+( *[0-9]{1,9})? *[)\]]")

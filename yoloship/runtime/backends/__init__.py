@@ -3,19 +3,19 @@
 from pathlib import Path
 from typing import get_args
 
+from yoloship.artefact.manifest import Precision
+from yoloship.artefact.options import NO_OPTIONS, ModelOptions
+from yoloship.artefact.reader import ArtefactKind, artefact_kind
 from yoloship.errors import ModelError
 from yoloship.extras import require
 from yoloship.files import PathLike
-from yoloship.runtime.artefacts import Kind, artefact_kind
-from yoloship.runtime.manifest import Precision
-from yoloship.runtime.options import NO_OPTIONS, ModelOptions
-from yoloship.runtime.pipeline import Pipeline
+from yoloship.runtime.runner import Runner
 
 # Each module has `open_pipeline(path, options, device, precision)`.
-BACKENDS: dict[Kind, str] = {
+BACKENDS: dict[ArtefactKind, str] = {
     "onnx": "yoloship.runtime.backends.onnx_runtime",
     "engine": "yoloship.runtime.backends.tensorrt_engine",
-    "graph": "yoloship.model.backend",
+    "graph": "yoloship.model.backends.pytorch",
 }
 
 
@@ -24,7 +24,7 @@ def open_pipeline(
     options: ModelOptions = NO_OPTIONS,
     device: str = "auto",
     precision: Precision | None = None,
-) -> Pipeline:
+) -> Runner:
     """`precision` None means the artefact's own, and FP32 for weights."""
     if precision not in (None, *get_args(Precision)):
         raise ModelError(f"Unknown precision '{precision}': use {', '.join(get_args(Precision))}.")

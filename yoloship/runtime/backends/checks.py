@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from yoloship.artefact.manifest import Manifest, Precision
 from yoloship.errors import ModelError
-from yoloship.runtime.manifest import Manifest, Precision
 
 
 def check_precision(manifest: Manifest, precision: Precision | None, origin: object) -> None:

@@ -16,18 +16,18 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from yoloship.artefact.manifest import Manifest, Precision
+from yoloship.artefact.onnx_file import dimensions, restore_float
+from yoloship.artefact.options import ModelOptions
+from yoloship.artefact.reader import open_onnx
 from yoloship.errors import DeviceError, ModelError
 from yoloship.extras import install_command, require
-from yoloship.runtime.artefacts import open_onnx
 from yoloship.runtime.backends import sparse_heads
 from yoloship.runtime.backends.checks import check_precision, check_shapes
 from yoloship.runtime.decode import Floats, Survivors
 from yoloship.runtime.devices import choose_gpu
 from yoloship.runtime.gpu.interface import Cuda, DeviceArray
-from yoloship.runtime.manifest import Manifest, Precision
-from yoloship.runtime.onnx_file import dimensions, restore_float
-from yoloship.runtime.options import ModelOptions
-from yoloship.runtime.pipeline import HostPipeline, Pipeline
+from yoloship.runtime.runner import CpuRunner, Runner
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _DTYPES: dict[str, np.dtype] = {
@@ -38,7 +38,7 @@ _DTYPES: dict[str, np.dtype] = {
 
 def open_pipeline(
     path: Path, options: ModelOptions, device: str, precision: Precision | None
-) -> Pipeline:
+) -> Runner:
     has_cuda = CUDA_PROVIDER in onnxruntime.get_available_providers()
     proto, manifest = open_onnx(path, options)
     # The CUDA provider has no integer kernels: it would only simulate a file made for the CPU.
@@ -53,9 +53,9 @@ def open_pipeline(
         declared = [dimensions(value) for value in (*proto.graph.input, *proto.graph.output)]
         if manifest.target != "tensorrt" and sparse_heads.make_sparse(proto, manifest):
             check_shapes(manifest, declared, path)
-            return HostPipeline(SparseCpuNetwork(proto, manifest, path))
-        return HostPipeline(CpuNetwork(proto, manifest, path))
-    open_on_gpu = require("yoloship.runtime.gpu.pipeline").open_on_gpu
+            return CpuRunner(SparseCpuNetwork(proto, manifest, path))
+        return CpuRunner(CpuNetwork(proto, manifest, path))
+    open_on_gpu = require("yoloship.runtime.gpu.runner").open_on_gpu
     return open_on_gpu(gpu, lambda cuda: CudaNetwork(proto, manifest, path, cuda))
 
 

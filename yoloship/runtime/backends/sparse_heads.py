@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from yoloship.artefact.manifest import Manifest
 from yoloship.runtime.decode import OBJECTNESS, Floats, Survivors, finite
-from yoloship.runtime.manifest import Manifest
 
 FLOOR = "sparse/floor"
 _OUTPUTS = {"objectness": TensorProto.FLOAT, "pixels": TensorProto.INT64, "rows": TensorProto.FLOAT}

@@ -10,24 +10,24 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from yoloship.artefact.manifest import BatchRange, Manifest, Precision
+from yoloship.artefact.options import ModelOptions
+from yoloship.artefact.reader import onnx_beside, read_manifest
 from yoloship.cache import CacheFile
 from yoloship.errors import DeviceError, ModelError
 from yoloship.extras import require
-from yoloship.runtime.artefacts import onnx_beside, read_manifest
 from yoloship.runtime.backends.checks import check_precision, check_shapes
 from yoloship.runtime.backends.tensorrt_library import TensorRT, installed_flavours, load_tensorrt
 from yoloship.runtime.devices import Gpu, choose_gpu, driver_version
 from yoloship.runtime.gpu.interface import ALIGNMENT, Cuda, DeviceArray
-from yoloship.runtime.manifest import BatchRange, Manifest, Precision
-from yoloship.runtime.options import ModelOptions
-from yoloship.runtime.pipeline import Pipeline
+from yoloship.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
 
 
 def open_pipeline(
     path: Path, options: ModelOptions, device: str, precision: Precision | None
-) -> Pipeline:
+) -> Runner:
     manifest = read_manifest(path, options)
     check_precision(manifest, precision, path)
     if manifest.host:
@@ -44,10 +44,10 @@ def open_pipeline(
     return open_plan(path, manifest, gpu)
 
 
-def open_plan(path: Path, manifest: Manifest, gpu: Gpu) -> Pipeline:
+def open_plan(path: Path, manifest: Manifest, gpu: Gpu) -> Runner:
     flavours = [manifest.engine.builder] if manifest.engine else installed_flavours()
     library = load_tensorrt(flavours[0] if flavours else "tensorrt")
-    open_on_gpu = require("yoloship.runtime.gpu.pipeline").open_on_gpu
+    open_on_gpu = require("yoloship.runtime.gpu.runner").open_on_gpu
     return open_on_gpu(gpu, lambda cuda: EngineNetwork(path, manifest, library, gpu, cuda))
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from yoloship.artefact.manifest import BOX_FIELDS
 from yoloship.runtime.decode import OBJECTNESS
 from yoloship.runtime.formulas import ONE, ZERO
 from yoloship.runtime.gpu import device_formulas as formulas
 from yoloship.runtime.gpu import records as at
 from yoloship.runtime.gpu.device_formulas import device_function
-from yoloship.runtime.manifest import BOX_FIELDS
 
 
 def decode_kernel(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from yoloship.runtime.manifest import Manifest
+from yoloship.artefact.manifest import Manifest
 
 ALIGNMENT = 256  # bytes; TensorRT requires it of every tensor
 

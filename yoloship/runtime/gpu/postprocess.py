@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from yoloship.artefact.manifest import Manifest
 from yoloship.errors import ModelError
 from yoloship.runtime.decode import non_finite_error, objectness_floor
 from yoloship.runtime.detections import MAX_DETECTIONS, Settings
@@ -14,7 +15,6 @@ from yoloship.runtime.gpu.decode_kernel import decode_kernel
 from yoloship.runtime.gpu.interface import Counters, Cuda, DeviceArray
 from yoloship.runtime.gpu.memory import Block
 from yoloship.runtime.gpu.nms_kernel import MAX_THREADS, nms_kernel
-from yoloship.runtime.manifest import Manifest
 from yoloship.runtime.nms import Kept
 
 DECODE_THREADS = 128

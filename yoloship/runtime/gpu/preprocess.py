@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from yoloship.artefact.manifest import Manifest
 from yoloship.runtime.gpu.interface import BorrowedArray, Cuda, DeviceArray
 from yoloship.runtime.gpu.letterbox_kernel import letterbox_kernel, taps
 from yoloship.runtime.gpu.memory import Block
 from yoloship.runtime.images import Pixels, check_image_shape, is_on_gpu, load_image
 from yoloship.runtime.letterbox import Placement, place
-from yoloship.runtime.manifest import Manifest
-from yoloship.runtime.sources import DECODERS
+from yoloship.threads import DECODERS
 
 THREADS = 256
 BYTES = np.dtype(np.uint8)

@@ -1,0 +1,1 @@
+"""Write ONNX, and change its layout and precision. No torch."""

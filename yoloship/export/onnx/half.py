@@ -1,0 +1,127 @@
+"""Put FP16 into an ONNX graph, since TensorRT 11 and TensorRT-RTX have no precision flags.
+
+Everything up to the last convolutions becomes FP16. The input, the outputs and any decoding stay
+FP32: a host cannot feed the wrong type, and coordinates keep their precision.
+"""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from yoloship.artefact.onnx_file import restore_float
+from yoloship.artefact.onnx_graph import replace_nodes
+from yoloship.errors import ModelError
+
+FP16_MAX = float(np.finfo(np.float16).max)
+HALF_SUFFIX = "/fp16"
+
+
+def convert_to_half(proto: onnx.ModelProto) -> None:
+    """Edit an FP32 file in place. A value that is cast keeps its name on the FP32 side."""
+    graph = proto.graph
+    network = _network_values(graph)
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    readers = Counter(name for node in graph.node for name in node.input)
+    read_as_float = {value.name for value in graph.output}
+    read_as_float |= {x for node in graph.node if node.output[0] not in network for x in node.input}
+    half_name: dict[str, str] = {}
+    nodes = []
+
+    def as_half(name: str) -> str:
+        if name in half_name or not name:
+            return half_name.get(name, name)
+        if name not in tensors:
+            half_name[name] = name + HALF_SUFFIX
+            nodes.append(_cast(name, half_name[name], TensorProto.FLOAT16))
+        elif tensors[name].data_type != TensorProto.FLOAT:
+            half_name[name] = name
+        elif readers[name] == 1:
+            half_name[name] = name
+            tensors[name].CopyFrom(_half_tensor(tensors[name], name))
+        else:
+            half_name[name] = name + HALF_SUFFIX
+            graph.initializer.append(_half_tensor(tensors[name], half_name[name]))
+        return half_name[name]
+
+    for node in graph.node:
+        casts = []
+        if node.output[0] in network:
+            data = _data_inputs(node)
+            node.input[:data] = [as_half(name) for name in node.input[:data]]
+            for index, name in enumerate(node.output):
+                half_name[name] = name + HALF_SUFFIX if name in read_as_float else name
+                if name in read_as_float:
+                    node.output[index] = half_name[name]
+                    casts.append(_cast(half_name[name], name, TensorProto.FLOAT))
+        nodes += [node, *casts]
+    replace_nodes(graph, nodes)
+
+
+def undo_half(proto: onnx.ModelProto) -> None:
+    """Edit a file back to FP32, without the casts that `convert_to_half` added."""
+    restore_float(proto)
+    plain: dict[str, str] = {}
+    nodes = []
+    for node in proto.graph.node:
+        sides = sorted([*node.input, *node.output])
+        if node.op_type == "Cast" and sides[0] + HALF_SUFFIX == sides[1]:
+            plain[sides[1]] = sides[0]
+        else:
+            nodes.append(node)
+    for node in nodes:
+        for names in (node.input, node.output):
+            names[:] = [plain.get(name, name) for name in names]
+    replace_nodes(proto.graph, nodes)
+
+
+def simulate_half(proto: onnx.ModelProto) -> None:
+    """Edit an FP32 file so that it rounds what `convert_to_half` would store in FP16."""
+    graph = proto.graph
+    network = _network_values(graph)
+    rounded: dict[str, str] = {}
+    nodes = []
+    tensors = {tensor.name: tensor.data_type for tensor in graph.initializer}
+    for node in graph.node:
+        in_network = node.output[0] in network
+        for index, name in enumerate(node.input[: _data_inputs(node)]):
+            if (
+                name
+                and (in_network or name in network)
+                and tensors.get(name, 1) == TensorProto.FLOAT
+            ):
+                if name not in rounded:
+                    rounded[name] = f"{name}/rounded"
+                    nodes.append(_cast(name, f"{name}/narrowed", TensorProto.FLOAT16))
+                    nodes.append(_cast(f"{name}/narrowed", rounded[name], TensorProto.FLOAT))
+                node.input[index] = rounded[name]
+        nodes.append(node)
+    replace_nodes(graph, nodes)
+
+
+def _network_values(graph: onnx.GraphProto) -> set[str]:
+    """The outputs of every convolution, and of every node whose data reaches one."""
+    needed: set[str] = set()
+    values: set[str] = set()
+    for node in reversed(graph.node):
+        if node.op_type == "Conv" or (needed & set(node.output) and node.op_type != "Cast"):
+            values.update(node.output)
+            needed.update(node.input[: _data_inputs(node)])
+    return values
+
+
+def _data_inputs(node: onnx.NodeProto) -> int:
+    """How many leading inputs are data; the rest are shapes, indices or FP32 scales."""
+    return 1 if node.op_type in ("Reshape", "Resize", "Slice", "Split") else len(node.input)
+
+
+def _half_tensor(tensor: TensorProto, name: str) -> TensorProto:
+    values = numpy_helper.to_array(tensor)
+    if (largest := np.abs(values).max(initial=0)) > FP16_MAX:
+        raise ModelError(f"Tensor {name} holds {largest:.3g}, past FP16. Use --precision fp32.")
+    return numpy_helper.from_array(values.astype(np.float16), name)
+
+
+def _cast(source: str, target: str, dtype: int) -> onnx.NodeProto:
+    return helper.make_node("Cast", [source], [target], f"{target}/cast", to=dtype)

@@ -1,0 +1,1 @@
+"""Parity: prove that an artefact gives its source's results."""
