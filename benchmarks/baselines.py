@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from yoloship.artefact.manifest import Manifest
+from yoloship.artefact.onnx_session import onnxruntime
 from yoloship.export.onnx.half import convert_to_half
 from yoloship.export.onnx.writer import to_onnx
 from yoloship.export.tensorrt import build_plan, choose_builder
 from yoloship.model import ops
 from yoloship.model.graph import Model
 from yoloship.model.network import Network
-from yoloship.runtime.backends.onnx_runtime import onnxruntime
 from yoloship.runtime.images import Pixels
 
 IOU, MAX_DETECTIONS = 0.45, 300

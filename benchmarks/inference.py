@@ -29,16 +29,16 @@ from yoloship.data.load import open_dataset
 from yoloship.data.records import Split
 from yoloship.errors import DeviceError, MissingExtraError
 from yoloship.model.architectures import ARCHITECTURES, build_model
-from yoloship.model.backends.pytorch import TorchNetwork
 from yoloship.model.graph import Model
 from yoloship.model.load import load_model
 from yoloship.model.passes.fuse import fuse
 from yoloship.runtime import formulas
+from yoloship.runtime.backends import open_runner
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.devices import choose_gpu
 from yoloship.runtime.images import Pixels, load_image
 from yoloship.runtime.probe import structured_picture
-from yoloship.runtime.runner import CpuRunner
+from yoloship.runtime.runner import PLAIN
 
 FULL_HD = "1920x1080"
 CANDIDATES = 150  # cells over 0.25 in a frame of a dozen objects
@@ -100,7 +100,7 @@ def measure(
     case: Case, model: Model, frame: Pixels, contenders: dict[str, Contender], seconds: float
 ) -> Iterator[Measurement]:
     frames = [frame.copy() for _ in range(case.batch)]
-    (expected,) = CpuRunner(TorchNetwork(model)).detect([frame], Settings(case.conf))
+    (expected,) = open_runner(model, PLAIN).detect([frame], Settings(case.conf))
     found = {name: each.detect(frames, case.conf)[0] for name, each in contenders.items()}
     totals: dict[str, list[float]] = {name: [] for name in contenders}
     networks: dict[str, list[float]] = {name: [] for name in contenders}

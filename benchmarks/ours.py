@@ -7,10 +7,16 @@ from pathlib import Path
 from benchmarks.baselines import Factory
 from yoloship import Detections, Detector
 from yoloship.artefact.manifest import Precision
+from yoloship.artefact.options import NO_OPTIONS
 from yoloship.export import export
-from yoloship.export.quantise.ungated import export_ungated
-from yoloship.export.spec import Format
+from yoloship.export.api import shaped
+from yoloship.export.commit import Exported, write_proved
+from yoloship.export.quantise.calibration import calibrate
+from yoloship.export.quantise.plan import QuantisationPlan, float_network
+from yoloship.export.source import open_source
+from yoloship.export.spec import ExportSpec, Format, Request
 from yoloship.export.tensorrt import choose_builder
+from yoloship.export.verify.stages import Reference
 from yoloship.model.checkpoint import save_checkpoint
 from yoloship.model.graph import Model
 from yoloship.runtime.detections import Settings
@@ -49,6 +55,28 @@ def exported(suffix: str, precision: Precision, model: Model, gpu: bool, folder:
         out=folder / f"{precision}.{suffix}",
     ).path
     return Ours(Detector(path, device="cuda" if gpu else "cpu"))
+
+
+def export_ungated(
+    model: Path,
+    out: Path,
+    images: Sequence[Path],
+    precision: Precision = "int8",
+    float_layers: Sequence[str] = (),
+    batch: int | None = None,
+) -> Exported:
+    """Quantise seeded weights, which have no accuracy to gate on. Parity still applies."""
+    source = open_source(model, NO_OPTIONS)
+    request = Request("onnx" if out.suffix == ".onnx" else "trt", precision, batch, out=out)
+    spec, network = (
+        ExportSpec.resolve(request, source),
+        float_network(source.onnx(), source.manifest),
+    )
+    assert spec.target
+    calibration = calibrate(network, source.manifest, images)
+    plan = QuantisationPlan(calibration, precision, spec.target, tuple(float_layers))
+    built = shaped(plan.apply(network, source.manifest), spec)
+    return write_proved(built, Reference.of(source, [images[0]]), spec)
 
 
 def quantised(suffix: str, precision: Precision, model: Model, gpu: bool, folder: Path) -> Ours:

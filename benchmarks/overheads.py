@@ -16,35 +16,34 @@ import typer
 from benchmarks import baselines, ours
 from benchmarks.inference import CANDIDATES, Case, make_frame
 from benchmarks.seeded import lively, with_candidates
+from yoloship.artefact.onnx_session import open_session
 from yoloship.export.onnx.writer import to_onnx
 from yoloship.model.architectures import build_model
-from yoloship.model.backends.pytorch import TorchNetwork
 from yoloship.model.graph import Model
-from yoloship.runtime.backends.onnx_runtime import SparseCpuNetwork
-from yoloship.runtime.backends.sparse_heads import make_sparse
+from yoloship.runtime.backends import open_runner
+from yoloship.runtime.backends.sparse_heads import FLOOR, SparseNetwork, make_sparse
 from yoloship.runtime.decode import Floats, decode, decode_all
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.devices import choose_gpu
 from yoloship.runtime.images import Pixels
-from yoloship.runtime.letterbox import letterbox_batch
-from yoloship.runtime.runner import CpuRunner
+from yoloship.runtime.letterbox import letterbox
+from yoloship.runtime.runner import PLAIN, CpuRunner
 
 RUNS = 200
 GROWTH = (30, 300, 3000, 30000)
 
 
-class Recorded(SparseCpuNetwork):
-    """Our network with its session's time taken out: each floor's outputs are computed once."""
+def recorded(model: Model) -> CpuRunner:
+    """Our runner with its session's time taken out: each floor's outputs are computed once."""
+    make_sparse(proto := to_onnx(model), model.manifest)
+    session, seen = open_session(proto, "seeded"), {}
 
-    def __init__(self, model: Model) -> None:
-        make_sparse(proto := to_onnx(model), model.manifest)
-        super().__init__(proto, model.manifest, "seeded")
-        self._seen: dict[float, list[np.ndarray]] = {}
+    def evaluate(batch: np.ndarray, floor: np.ndarray) -> list[np.ndarray]:
+        if (key := float(floor)) not in seen:
+            seen[key] = session.run(None, {"images": batch, FLOOR: floor})
+        return seen[key]
 
-    def _outputs(self, batch: Floats, floor: float) -> list[np.ndarray]:
-        if floor not in self._seen:
-            self._seen[floor] = super()._outputs(batch, floor)
-        return self._seen[floor]
+    return CpuRunner(SparseNetwork(model.manifest, "recorded", evaluate))
 
 
 def medians_ms(*works: Callable[[], object]) -> list[float]:
@@ -63,16 +62,16 @@ def growth(model: Model, maps: list[Floats]) -> dict[int, Settings]:
 def on_cpu(model: Model, frame: Pixels, maps: list[Floats]) -> None:
     table = decode_all([raw[0] for raw in maps], model.manifest)[None]
     plain = baselines.Exported(model.manifest, lambda _: table)
-    pipeline = CpuRunner(Recorded(model))
+    runner = recorded(model)
     print("| Conf | Baseline B's stages, ms | Ours, ms | Speed-up |\n|---|---|---|---|")
     for conf in (0.25, 0.001):
         theirs, mine = medians_ms(
-            partial(plain.detect, [frame], conf), partial(pipeline.detect, [frame], Settings(conf))
+            partial(plain.detect, [frame], conf), partial(runner.detect, [frame], Settings(conf))
         )
         print(f"| {conf} | {theirs:.2f} | {mine:.2f} | {theirs / mine:.2f}x |")
 
     def stages(settings: Settings) -> dict[str, float]:
-        seconds = pipeline.time_stages([frame], settings)
+        seconds = runner.time_stages([frame], settings)
         seconds["decode"] += seconds.pop("network")  # all that is left of it is sorting survivors
         return seconds
 
@@ -114,7 +113,7 @@ def print_growth(
 def main(device: str = "auto") -> None:
     frame = make_frame(Case("yolov7-tiny"), None)
     model = with_candidates(lively(build_model("yolov7-tiny")), frame, CANDIDATES)
-    maps = TorchNetwork(model).run(letterbox_batch([frame], model.manifest)[0])
+    maps = open_runner(model, PLAIN).run_network(letterbox([frame], model.manifest)[0])
     (on_gpu if choose_gpu(device) else on_cpu)(model, frame, [raw.copy() for raw in maps])
 
 

@@ -6,13 +6,14 @@ import numpy as np
 import torch
 
 from yoloship.artefact.manifest import Canvas
-from yoloship.model.backends.pytorch import TorchNetwork
 from yoloship.model.graph import Model
 from yoloship.model.network import Network
 from yoloship.model.passes.fuse import fuse
+from yoloship.runtime.backends import open_runner
 from yoloship.runtime.images import Pixels
-from yoloship.runtime.letterbox import letterbox_batch
+from yoloship.runtime.letterbox import as_floats, letterbox
 from yoloship.runtime.probe import structured_picture
+from yoloship.runtime.runner import PLAIN
 
 # With this spread of objectness logits, 0.001 admits some 20 times the cells that 0.25 does.
 OBJECTNESS_SPREAD = 5.0
@@ -31,7 +32,7 @@ def lively(model: Model, seed: int = 0) -> Model:
     small = model.with_manifest(canvas=Canvas(128, 128)).manifest
     pictures = [structured_picture(small.canvas, variant) for variant in range(4)]
     with torch.no_grad():
-        network(torch.from_numpy(letterbox_batch(pictures, small)[0]))
+        network(torch.from_numpy(as_floats(letterbox(pictures, small)[0])))
     weights = network.weights()
     for key, value in weights.items():
         if key.endswith("running_var"):
@@ -48,7 +49,7 @@ def with_candidates(model: Model, frame: Pixels, count: int) -> Model:
     """The fused model, with objectness set so that about `count` cells of `frame` pass 0.25."""
     model = fuse(model)
     manifest, weights = model.manifest, {key: value.copy() for key, value in model.weights.items()}
-    maps = TorchNetwork(model).run(letterbox_batch([frame], manifest)[0])
+    maps = open_runner(model, PLAIN).run_network(letterbox([frame], manifest)[0])
     objectness = slice(4, None, manifest.fields)
     for output, raw in zip(model.graph.outputs, maps, strict=True):
         logits = raw[0, objectness].reshape(len(raw[0, objectness]), -1)

@@ -7,6 +7,7 @@ import numpy as np
 from benchmarks.seeded import lively
 from yoloship.artefact.manifest import Canvas, Level, Manifest
 from yoloship.model.architectures import build_model
+from yoloship.runtime.letterbox import as_floats, letterbox
 
 LEVELS = (Level(8, ((10, 13), (16, 30))), Level(16, ((30, 20), (22, 45))))
 
@@ -90,3 +91,8 @@ def share_matched(found, expected, min_iou=0.9):
         for box, class_id in zip(expected.xyxy.tolist(), expected.class_id, strict=True)
     ]
     return np.mean(hits)
+
+
+def letterbox_batch(images, manifest):
+    canvases, placements = letterbox(images, manifest)
+    return as_floats(canvases), placements

@@ -2,11 +2,11 @@
 
 import hashlib
 import logging
-import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
+
+from platformdirs import user_cache_path
 
 from yoloship.files import write_atomically
 
@@ -24,8 +24,8 @@ class CacheFile:
         for part in inputs:  # each is hashed alone, so that no two lists run together alike
             digest.update(_sha256(part if isinstance(part, bytes) else ascii(part).encode()))
         self.key = digest.hexdigest()
-        root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-        self.path = Path(root, "yoloship", kind, f"{self.key}.{sys.platform}")
+        root = user_cache_path("yoloship", appauthor=False)
+        self.path = root / kind / f"{self.key}.{sys.platform}"
         self._stored = b""
 
     def read(self) -> bytes:

@@ -5,8 +5,8 @@ import hashlib
 import os
 import stat
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from yoloship.errors import YoloshipError
@@ -51,6 +51,28 @@ def staged(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, content: bytes) -> None:
     with staged(path) as temporary:
         temporary.write_bytes(content)
+
+
+def write_together(contents: Mapping[Path, bytes]) -> None:
+    """Replace no file until all are on the disk. The first is renamed last."""
+    with ExitStack() as files:
+        for path, content in contents.items():
+            (temporary := files.enter_context(staged(path))).write_bytes(content)
+            flush_to_disk(temporary)
+
+
+def holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
+
+
+def refuse_to_overwrite(contents: Mapping[Path, bytes], replaceable: Collection[Path]) -> None:
+    """For files that go with the one that the user named, and that people also write by hand."""
+    for path, content in contents.items():
+        if path.exists() and path not in replaceable and not holds(path, content):
+            raise YoloshipError(
+                f"{path} exists already, and is edited or not this export's. "
+                "Move it away, or choose another --out."
+            )
 
 
 def read_text(path: Path, error_type: type[YoloshipError], max_bytes: int) -> str:

@@ -1,6 +1,6 @@
 import pytest
 
-from yoloship.artefact.names import read_names
+from yoloship.artefact.options import read_names
 from yoloship.data.classes import match_classes
 from yoloship.data.load import open_dataset
 from yoloship.errors import DataError

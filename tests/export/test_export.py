@@ -13,11 +13,11 @@ from tests.runtime.toy import assert_one_line_error, files_in, picture, toy_mode
 from tests.support import assert_same_boxes, share_matched, small_model
 from yoloship import Detector
 from yoloship.artefact.manifest import Level
+from yoloship.artefact.onnx_session import open_session
 from yoloship.errors import ModelError, ParityError, YoloshipError
 from yoloship.export import export, graph_source
 from yoloship.model import ops
 from yoloship.model.load import load_model
-from yoloship.runtime.backends.onnx_runtime import open_session
 
 IMAGES = [picture(variant, 150, 100) for variant in range(3, 8)]
 

@@ -10,12 +10,12 @@ import pytest
 from tests.runtime.toy import toy_model, with_weight
 from tests.support import LEVELS, slow_decode, small_model
 from yoloship.artefact.manifest import BatchRange, Level
+from yoloship.artefact.onnx_session import open_session
 from yoloship.export.onnx.writer import to_onnx
 from yoloship.model import ops
 from yoloship.model.backends.pytorch import TorchNetwork
 from yoloship.model.passes.fuse import fuse
 from yoloship.model.passes.rewrite import optimise
-from yoloship.runtime.backends.onnx_runtime import open_session
 from yoloship.runtime.probe import relative_error
 
 OPERATORS = {

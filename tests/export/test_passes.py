@@ -9,11 +9,12 @@ from yoloship.model import ops
 from yoloship.model.backends.pytorch import TorchNetwork
 from yoloship.model.passes.fuse import fuse
 from yoloship.model.passes.rewrite import chain_pools, optimise
+from yoloship.runtime.letterbox import as_floats
 from yoloship.runtime.probe import probe_input, relative_error
 
 
 def outputs(model):
-    return TorchNetwork(model).run(probe_input(model.manifest))
+    return TorchNetwork(model).run(as_floats(probe_input(model.manifest)))
 
 
 def error_between(found, reference):

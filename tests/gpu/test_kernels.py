@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support import assert_same_boxes, manifest_of, random_maps
+from tests.support import assert_same_boxes, letterbox_batch, manifest_of, random_maps
 from yoloship.artefact.manifest import Level
 from yoloship.errors import ImageError, ModelError
 from yoloship.runtime.decode import decode
@@ -12,7 +12,6 @@ from yoloship.runtime.gpu.memory import Block
 from yoloship.runtime.gpu.postprocess import Capacity, Postprocess
 from yoloship.runtime.gpu.preprocess import Preprocess
 from yoloship.runtime.images import load_image
-from yoloship.runtime.letterbox import letterbox_batch
 from yoloship.runtime.nms import nms
 
 DARKNET_LEVELS = (Level(16, ((10, 14), (23, 27), (37, 58)), 1.05, "exp"),)

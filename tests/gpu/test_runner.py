@@ -1,4 +1,4 @@
-"""The whole GPU pipeline behind `Detector`, against the CPU pipeline."""
+"""The whole GPU runner behind `Detector`, against the CPU runner."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -14,6 +14,7 @@ from yoloship.model.backends.pytorch import TorchNetwork
 from yoloship.model.passes.fuse import fuse
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.gpu import runner as gpu_runner
+from yoloship.runtime.letterbox import as_floats
 from yoloship.runtime.probe import relative_error, structured_picture
 from yoloship.runtime.runner import CpuRunner
 
@@ -32,8 +33,8 @@ def open_detector(rig, model, monkeypatch):
 
     def open_one(graphs=True, batch=None, load=rig.model_network):
         chosen = model.with_manifest(batch=batch) if batch else model
-        pipeline = gpu_runner.GpuRunner(rig.cuda, lambda _: load(chosen), graphs=graphs)
-        monkeypatch.setattr("yoloship.runtime.detector.open_pipeline", lambda *_: pipeline)
+        runner = gpu_runner.GpuRunner(rig.cuda, lambda _: load(chosen), graphs=graphs)
+        monkeypatch.setattr("yoloship.runtime.detector.open_runner", lambda *_: runner)
         opened.append(Detector("model"))
         return opened[-1]
 
@@ -119,15 +120,15 @@ def test_a_bad_image_leaves_the_detector_usable(rig, open_detector, model):
 
 
 def test_raw_maps_match_and_a_batch_out_of_range_names_the_range(rig, model):
-    pipeline = gpu_runner.GpuRunner(rig.cuda, lambda _: rig.model_network(model))
-    batch = np.random.default_rng(0).random((4, *model.manifest.input_shape), np.float32)
+    runner = gpu_runner.GpuRunner(rig.cuda, lambda _: rig.model_network(model))
+    batch = np.random.default_rng(0).integers(256, size=(4, 32, 64, 3), dtype=np.uint8)
 
-    found, expected = pipeline.run_network(batch[:2]), TorchNetwork(model).run(batch[:2])
+    found, expected = runner.run_network(batch[:2]), TorchNetwork(model).run(as_floats(batch[:2]))
 
     assert max(map(relative_error, found, expected)) < 1e-3
     with pytest.raises(ModelError, match="1:2:3"):
-        pipeline.run_network(batch)
-    pipeline.close()
+        runner.run_network(batch)
+    runner.close()
 
 
 def test_every_stage_is_timed(open_detector, model):
@@ -191,11 +192,11 @@ def test_plans_are_bounded_and_closing_frees_everything(rig, open_detector, monk
 
 
 @double_only
-def test_a_pipeline_dropped_without_closing_frees_everything(rig, model):
-    pipeline = gpu_runner.GpuRunner(rig.cuda, lambda _: rig.model_network(model))
-    pipeline.detect([picture(0)], Settings(1))
+def test_a_runner_dropped_without_closing_frees_everything(rig, model):
+    runner = gpu_runner.GpuRunner(rig.cuda, lambda _: rig.model_network(model))
+    runner.detect([picture(0)], Settings(1))
 
-    del pipeline
+    del runner
     gc.collect()
 
     assert rig.cuda.closed

@@ -47,7 +47,7 @@ def test_e6e_auxiliary_heads_read_the_second_elan_before_its_shortcut():
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_f2_fusion_keeps_the_outputs_of_every_variant(name):
+def test_fusion_keeps_the_outputs_of_every_variant(name):
     model = lively(build_model(name, ["a", "b"], width=0.125))
 
     for fused, unfused in zip(run(fuse(model)), run(model), strict=False):

@@ -18,7 +18,7 @@ from yoloship.model.network import Network
 from yoloship.model.passes.fuse import fuse
 
 
-def test_f5_the_manifest_follows_the_cfg_with_the_finest_level_first(tmp_path):
+def test_the_manifest_follows_the_cfg_with_the_finest_level_first(tmp_path):
     manifest = load_model(write_darknet_files(tmp_path)).manifest
 
     assert manifest.levels == (
@@ -85,7 +85,7 @@ SECTIONS = {
 
 
 @pytest.mark.parametrize("section", SECTIONS)
-def test_f5_sections_compute_what_darknet_defines(tmp_path, section):
+def test_sections_compute_what_darknet_defines(tmp_path, section):
     convs = "".join(f"[conv]\nfilters={count}\nactivation=linear\n" for count in (8, 4, 6))
     head = "[conv]\nfilters=6\nactivation=linear\n[yolo]\nclasses=1\nanchors=3,4"
     text = f"[net]\nwidth=8\nheight=8\nchannels=3\n{convs}{section}\n{head}"
@@ -98,7 +98,7 @@ def test_f5_sections_compute_what_darknet_defines(tmp_path, section):
     torch.testing.assert_close(values[model.graph.nodes[-1].inputs[0]], expected)
 
 
-def test_f5_dilation_multiplies_the_padding(tmp_path):
+def test_dilation_multiplies_the_padding(tmp_path):
     model = load_model(write_darknet_files(tmp_path, CFG.replace("pad=1", "pad=1\ndilation=3")))
 
     assert (model.graph.nodes[0].op.padding, model.graph.nodes[0].op.dilation) == (3, 3)
@@ -137,12 +137,12 @@ def test_f5_dilation_multiplies_the_padding(tmp_path):
         ("mask=2,3", "mask=3,4", ":23: mask=3,4.*only 4 anchors"),
     ],
 )
-def test_f5_what_cannot_be_honoured_is_refused_by_name_and_line(tmp_path, old, new, message):
+def test_what_cannot_be_honoured_is_refused_by_name_and_line(tmp_path, old, new, message):
     with pytest.raises(ModelError, match=f"net.cfg{message}"):
         load_model(write_darknet_files(tmp_path, CFG.replace(old, new, 1)))
 
 
-def test_f4_filters_that_disagree_with_classes_give_line_found_and_expected(tmp_path):
+def test_filters_that_disagree_with_classes_give_line_found_and_expected(tmp_path):
     weights = write_darknet_files(tmp_path, CFG.replace("classes=2", "classes=3"))
 
     with pytest.raises(ModelError, match=r"net.cfg:19: filters=14: .*classes=3. Set filters=16"):
@@ -158,7 +158,7 @@ def test_f4_filters_that_disagree_with_classes_give_line_found_and_expected(tmp_
         (FIRST_LAYER_VALUES, "end before model.2.conv.*can only start a training"),
     ],
 )
-def test_f4_weights_of_the_wrong_length_are_refused(tmp_path, values, message):
+def test_weights_of_the_wrong_length_are_refused(tmp_path, values, message):
     with pytest.raises(ModelError, match=f"net.weights: .*{message}"):
         load_model(write_darknet_files(tmp_path, values=values))
 

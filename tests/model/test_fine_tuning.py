@@ -39,14 +39,14 @@ def test_new_heads_keep_the_box_the_objectness_and_classes_of_the_same_name(tmp_
     assert all(key.startswith("model.122.") for key in model.weights.keys() - loaded)
 
 
-def test_f8_the_score_rule_follows_the_new_number_of_classes(tmp_path):
+def test_the_score_rule_follows_the_new_number_of_classes(tmp_path):
     lone, _ = start(saved(MODEL, tmp_path), ["cat"])
     several, _ = start(saved(lone, tmp_path), ["cat", "dog"])
 
     assert (lone.manifest.score_rule, several.manifest.score_rule) == ("objectness", "product")
 
 
-def test_f4_a_darknet_backbone_loads_its_layers_only(tmp_path):
+def test_a_darknet_backbone_loads_its_layers_only(tmp_path):
     whole = load_model(samples.write_darknet_files(tmp_path))
     path = samples.write_darknet_files(tmp_path, values=samples.FIRST_LAYER_VALUES)
 

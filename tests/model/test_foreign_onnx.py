@@ -44,21 +44,21 @@ def test_the_decoded_output_is_kept_and_described(tmp_path):
     path = write_onnx(tmp_path, outputs="float[1,7,4,8] logits, float[1,32,7] output")
     names = write_text(tmp_path / "names.txt", "cat\ndog")
 
-    proto, manifest = open_onnx(path, ModelOptions(names=names))
+    proto, manifest, _ = open_onnx(path, ModelOptions(names=names))
 
     assert [value.name for value in proto.graph.output] == ["output"]
     assert (manifest.layout, manifest.levels, manifest.names) == ("decoded", (), ("cat", "dog"))
     assert (str(manifest.canvas), manifest.batch) == ("64x32", BatchRange(1, 1, 1))
 
 
-def test_f8_one_class_scores_by_objectness(tmp_path):
+def test_one_class_scores_by_objectness(tmp_path):
     assert open_onnx(write_onnx(tmp_path, fields=6), NO_OPTIONS)[1].score_rule == "objectness"
 
 
-def test_f9_dynamic_axes_are_fixed_to_a_size_at_which_the_file_runs(tmp_path):
+def test_dynamic_axes_are_fixed_to_a_size_at_which_the_file_runs(tmp_path):
     path = write_onnx(tmp_path, "float[batch,3,height,width] images", "float[batch,a,y] output")
 
-    _, manifest = open_onnx(path, ModelOptions(size="64x32"))
+    _, manifest, _ = open_onnx(path, ModelOptions(size="64x32"))
 
     assert manifest.batch.dynamic
     assert manifest.output_shapes == [(32, 7)]

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from tests.model.samples import run
+from yoloship.artefact.onnx_session import open_session
 from yoloship.artefact.options import ModelOptions
 from yoloship.export.onnx.writer import to_onnx
 from yoloship.export.tensorrt import build_plan
 from yoloship.model.graph import Model
 from yoloship.model.load import load_model
 from yoloship.model.passes.fuse import fuse
-from yoloship.runtime.backends.onnx_runtime import open_session
 from yoloship.runtime.decode import decode, decode_all
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.nms import nms
@@ -72,7 +72,7 @@ def open_vector(shared, name, scratch):
 
 # One test a vector, since making and opening the large ones takes longer than checking them.
 @pytest.mark.parametrize("name", VECTORS)
-def test_f1_f2_f5_pytorch_and_onnx_meet_the_vector_and_an_engine_builds(shared, tmp_path, name):
+def test_pytorch_and_onnx_meet_the_vector_and_an_engine_builds(shared, tmp_path, name):
     vector = open_vector(shared, name, tmp_path)
     model, images, expected = vector
     levels = model.manifest.levels
@@ -95,7 +95,7 @@ def test_f1_f2_f5_pytorch_and_onnx_meet_the_vector_and_an_engine_builds(shared, 
 
 
 @pytest.mark.parametrize("name", UPSTREAM)
-def test_f3_f8_detections_equal_upstreams(shared, tmp_path, name):
+def test_detections_equal_upstreams(shared, tmp_path, name):
     model, images, expected = open_vector(shared, f"wongkinyiu/{name}", tmp_path)
     maps = [raw[0] for raw in run(fuse(model), images)]
 

@@ -20,6 +20,7 @@ from yoloship.export.quantise.calibration import Calibration
 from yoloship.model.checkpoint import TrainingState, load_training_state, save_checkpoint
 from yoloship.model.importers.darknet_writer import write_darknet
 from yoloship.model.load import load_model
+from yoloship.runtime.letterbox import as_floats
 from yoloship.runtime.probe import probe_input
 from yoloship.train.folder import load_run
 
@@ -81,7 +82,7 @@ def test_a_version_1_engine_manifest_comes_back_whole(engine_json):
 def test_a_version_1_probe_still_fits_the_model_that_it_was_taken_from(engine_json):
     manifest = Manifest.from_json(engine_json, "model.engine.json")
 
-    maps = samples.run(load_model(STORED / "model.safetensors"), probe_input(manifest))
+    maps = samples.run(load_model(STORED / "model.safetensors"), as_floats(probe_input(manifest)))
 
     values, probe = np.concatenate([raw.ravel() for raw in maps[:2]]), manifest.engine.probe
     np.testing.assert_allclose(values[list(probe.positions)], probe.values, rtol=0, atol=1e-4)

@@ -71,7 +71,7 @@ def test_a_deploy_state_dict_lacks_the_auxiliary_branch(tmp_path):
     assert (str(model.manifest.canvas), model.manifest.score_rule) == ("1280x1280", "objectness")
 
 
-def test_f2_a_fused_state_dicts_leftover_implicit_tensors_are_not_applied_again(tmp_path):
+def test_a_fused_state_dicts_leftover_implicit_tensors_are_not_applied_again(tmp_path):
     fused = {k: v for k, v in TINY.weights.items() if ".bn." not in k}
     plain = {k: v for k, v in fused.items() if "implicit" not in k}
 
@@ -80,7 +80,7 @@ def test_f2_a_fused_state_dicts_leftover_implicit_tensors_are_not_applied_again(
     assert first.sha256() == second.sha256()
 
 
-def test_f3_anchors_come_from_the_state_dict_inside_any_usual_wrapper(tmp_path):
+def test_anchors_come_from_the_state_dict_inside_any_usual_wrapper(tmp_path):
     grid = torch.arange(1.5, 19).reshape(3, 1, 3, 1, 1, 2)
     state = {f"module.{key}": torch.tensor(value) for key, value in TINY.weights.items()}
     torch.save(
@@ -92,7 +92,7 @@ def test_f3_anchors_come_from_the_state_dict_inside_any_usual_wrapper(tmp_path):
         load_model(tmp_path / "a.pt", ModelOptions(anchors="any.txt"))
 
 
-def test_f2_what_a_bare_tiny_does_not_record_is_said_and_can_be_given(tmp_path, caplog):
+def test_what_a_bare_tiny_does_not_record_is_said_and_can_be_given(tmp_path, caplog):
     path = save_state_dict(tmp_path / "a.pt", TINY.weights)
     with caplog.at_level(logging.INFO):
         load_model(path)
@@ -145,7 +145,7 @@ def test_a_bubbliiiing_backbone_starts_a_training_with_that_familys_rules(tmp_pa
     assert model.manifest.levels[0].anchors[0] == (7, 7)
 
 
-def test_f8_bubbliiiing_multiplies_by_a_lone_class_and_upstream_does_not():
+def test_bubbliiiing_multiplies_by_a_lone_class_and_upstream_does_not():
     rules = [
         build_model(n, ["a"], width=0.1).manifest.score_rule for n in ("bubbliiiing-l", "yolov7")
     ]
@@ -154,7 +154,7 @@ def test_f8_bubbliiiing_multiplies_by_a_lone_class_and_upstream_does_not():
 
 
 @FORMATS
-def test_f1_a_pickle_that_names_other_code_is_refused_and_nothing_runs(tmp_path, zipped):
+def test_a_pickle_that_names_other_code_is_refused_and_nothing_runs(tmp_path, zipped):
     class MakesFolder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
@@ -210,7 +210,7 @@ def test_a_truncated_file_is_refused(tmp_path, zipped, share):
         load_model(path)
 
 
-def test_f2_activation_and_epsilon_come_from_the_modules_not_the_yaml(shared, tmp_path):
+def test_activation_and_epsilon_come_from_the_modules_not_the_yaml(shared, tmp_path):
     source = shared / "reference/wongkinyiu/yolov7-deploy.pt"
     edit_pickle(source, tmp_path / "a.pt", b"activation\nSiLU", b"activation\nReLU")
     edit_pickle(tmp_path / "a.pt", tmp_path / "b.pt", *(struct.pack(">d", e) for e in (1e-3, 1e-5)))
@@ -221,7 +221,7 @@ def test_f2_activation_and_epsilon_come_from_the_modules_not_the_yaml(shared, tm
     assert not np.allclose(run(model)[0], run(load_model(source))[0])
 
 
-def test_f1_an_upstream_checkpoint_opens_without_torch(shared):
+def test_an_upstream_checkpoint_opens_without_torch(shared):
     code = "import sys; from yoloship.model.load import load_model; load_model(sys.argv[1]); "
     code += "print('torch' in sys.modules)"
     path = shared / "reference/wongkinyiu/yolov7-tiny-torch1.pt"

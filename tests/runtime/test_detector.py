@@ -174,7 +174,7 @@ def test_memory_is_flat_over_10000_frames(detector):
 
 def test_closing_frees_the_network_at_once(write):
     detector = Detector(write())
-    network = weakref.ref(detector._pipeline._network)
+    network = weakref.ref(detector._runner._network)
 
     detector.close()
 

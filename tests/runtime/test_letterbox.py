@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import manifest_of
-from yoloship.runtime.letterbox import letterbox_batch, place
+from tests.support import letterbox_batch, manifest_of
+from yoloship.runtime.letterbox import place
 
 CANVASES = st.sampled_from([(96, 96), (128, 48), (48, 128)])
 RULES = st.sampled_from(["letterbox", "stretch"])

@@ -5,16 +5,17 @@ from onnx import numpy_helper
 
 from tests.support import assert_same_boxes, small_model
 from yoloship.artefact.manifest import BatchRange, Canvas
+from yoloship.artefact.reader import OnnxModel
 from yoloship.errors import ModelError
 from yoloship.export.onnx.half import convert_to_half
 from yoloship.export.onnx.writer import to_onnx
 from yoloship.model.passes.fuse import fuse
-from yoloship.runtime.backends.onnx_runtime import CpuNetwork, SparseCpuNetwork
+from yoloship.runtime.backends import open_runner
 from yoloship.runtime.backends.sparse_heads import make_sparse
 from yoloship.runtime.detections import Settings
-from yoloship.runtime.letterbox import letterbox_batch
+from yoloship.runtime.letterbox import letterbox
 from yoloship.runtime.probe import structured_picture
-from yoloship.runtime.runner import CpuRunner
+from yoloship.runtime.runner import ON_CPU, PLAIN
 
 PICTURES = [structured_picture(Canvas(150, 80), variant) for variant in range(3)]
 
@@ -24,33 +25,27 @@ def model():
     return fuse(small_model("96x64")).with_manifest(batch=BatchRange(2, 2, 4))
 
 
-def sparse_pipeline(proto, manifest):
-    assert make_sparse(proto, manifest)
-    return CpuRunner(SparseCpuNetwork(proto, manifest, "sparse"))
-
-
 @pytest.fixture(scope="module")
-def pipelines(model):
-    dense = CpuRunner(CpuNetwork(to_onnx(model), model.manifest, "dense"))
-    return sparse_pipeline(to_onnx(model), model.manifest), dense
+def runners(model):
+    return [open_runner(OnnxModel(to_onnx(model), model.manifest), run) for run in (ON_CPU, PLAIN)]
 
 
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize(
     "settings", [Settings(0), Settings(0.3, multi_label=True), Settings(0.5), Settings(1)]
 )
-def test_sparse_heads_give_the_boxes_of_the_whole_maps(pipelines, settings, count):
-    sparse, dense = (pipeline.detect(PICTURES[:count], settings) for pipeline in pipelines)
+def test_sparse_heads_give_the_boxes_of_the_whole_maps(runners, settings, count):
+    sparse, dense = (runner.detect(PICTURES[:count], settings) for runner in runners)
 
     assert (len(dense[0]) > 0) == (settings.conf < 1)
     for found, expected in zip(sparse, dense, strict=True):
         assert_same_boxes(found, expected)
 
 
-def test_sparse_heads_still_give_whole_maps_when_asked(pipelines, model):
-    batch = letterbox_batch(PICTURES, model.manifest)[0]
+def test_sparse_heads_still_give_whole_maps_when_asked(runners, model):
+    batch = letterbox(PICTURES, model.manifest)[0]
 
-    for ours, whole in zip(*(pipeline.run_network(batch) for pipeline in pipelines), strict=True):
+    for ours, whole in zip(*(runner.run_network(batch) for runner in runners), strict=True):
         np.testing.assert_allclose(ours, whole, atol=1e-5)
 
 
@@ -63,7 +58,7 @@ def test_an_objectness_that_is_not_finite_is_an_error(model, value):
     bias.CopyFrom(numpy_helper.from_array(values, bias.name))
 
     with pytest.raises(ModelError, match="NaN or infinite"):
-        sparse_pipeline(proto, model.manifest).detect(PICTURES, Settings(0.999))
+        open_runner(OnnxModel(proto, model.manifest)).detect(PICTURES, Settings(0.999))
 
 
 def test_other_heads_are_left_as_they_are(model):

@@ -21,6 +21,7 @@ from yoloship.errors import DeviceError, MissingExtraError, ModelError, ParityEr
 from yoloship.runtime import devices
 from yoloship.runtime.backends import tensorrt_engine, tensorrt_library
 from yoloship.runtime.detections import Settings
+from yoloship.runtime.letterbox import as_floats
 from yoloship.runtime.probe import make_probe, probe_input
 
 VERSIONS = {"tensorrt": "10.3.0", "tensorrt_rtx": "1.7.1"}
@@ -40,7 +41,7 @@ class Machine:
         monkeypatch.setitem(sys.modules, flavour, self.trt)
         monkeypatch.setattr(devices, "gpus", lambda: (self.gpu,))
         monkeypatch.setattr("yoloship.runtime.gpu.driver.DriverCuda", self._new_cuda)
-        monkeypatch.setattr(tensorrt_engine, "driver_version", lambda: self.driver)
+        monkeypatch.setattr(devices, "driver_version", lambda: self.driver)
         monkeypatch.setattr(tensorrt_engine, "load_tensorrt", tensorrt_library.TensorRT)
         for module in (tensorrt_engine, tensorrt_library):
             monkeypatch.setattr(module, "installed_flavours", lambda: [flavour])
@@ -54,7 +55,7 @@ class Machine:
         source = write_onnx(self.folder, model or toy_model(SIZE), name=f"{name}.onnx", **options)
         path.write_bytes(plan := version.encode() + b"\n" + source.read_bytes())
         manifest = read_manifest(source)
-        feed = {"images": probe_input(manifest).repeat(manifest.batch.min, 0)}
+        feed = {"images": as_floats(probe_input(manifest)).repeat(manifest.batch.min, 0)}
         probe = make_probe([output[0] for output in RealSession(source).run(None, feed)], 0)
         digest = hashlib.sha256(plan).hexdigest()
         record = EngineRecord(digest, "", self.flavour, version, "an Orin", False, probe)

@@ -13,6 +13,7 @@ import httpx
 import pytest
 
 from tests.serve.support import assert_reply_is, metric, occupy, post_later, send_raw, wait_until
+from yoloship import Detector
 from yoloship.cli.serve import command
 from yoloship.serve import serve, serving
 
@@ -78,4 +79,7 @@ def test_the_command_and_the_function_take_the_same_arguments():
     def defaults(function):
         return {name: each.default for name, each in inspect.signature(function).parameters.items()}
 
-    assert defaults(command) == defaults(serve)
+    taken = defaults(Detector) | defaults(serve)
+    del taken["model"], taken["model_options"]
+
+    assert defaults(command) == taken

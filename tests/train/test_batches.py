@@ -3,12 +3,12 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support import letterbox_batch
 from yoloship.artefact.manifest import Canvas
 from yoloship.data.load import open_dataset
 from yoloship.errors import ImageError
 from yoloship.model.architectures import build_model
 from yoloship.runtime.images import load_image
-from yoloship.runtime.letterbox import letterbox_batch
 from yoloship.train import batches as module
 from yoloship.train.augment import Augmenter, Picture, recolour, warp
 from yoloship.train.batches import Batches, Sources, network_input

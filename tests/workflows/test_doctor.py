@@ -53,7 +53,7 @@ def test_on_a_bare_install_each_job_gives_the_command_that_it_needs():
     optional = "onnxruntime torch safetensors yaml tensorrt tensorrt_rtx cuda numba numba_cuda"
     code = "from yoloship.cli.doctor import command; command(json=True)"
 
-    result = toy.run_python(code, without=[*optional.split(), "packaging"])
+    result = toy.run_python(code, without=optional.split())
 
     jobs = json.loads(result.stdout)["jobs"]
     assert [job["uses"] for job in jobs.values()] == [None] * 4

@@ -7,13 +7,17 @@ import numpy as np
 import onnx
 from onnx import TensorProto, ValueInfoProto
 
-from yoloship.artefact.foreign_defaults import default_canvas, log_default_canvas, numbered_names
 from yoloship.artefact.manifest import BOX_FIELDS, BatchRange, Canvas, Manifest, Precision
-from yoloship.artefact.names import renamed
-from yoloship.artefact.onnx_file import describe, dimensions
-from yoloship.artefact.options import ModelOptions
+from yoloship.artefact.onnx_file import describe
+from yoloship.artefact.onnx_graph import OnnxView, dimensions
+from yoloship.artefact.options import (
+    ModelOptions,
+    default_canvas,
+    log_default_canvas,
+    numbered_names,
+    renamed,
+)
 from yoloship.errors import ModelError
-from yoloship.extras import require
 
 DYNAMIC_BATCH = BatchRange(1, 1, 32)
 MASK_PROTOTYPES = 32  # channels of a segmentation model's second output
@@ -24,17 +28,15 @@ _ANCHOR_FREE = "its output is YOLOv8-style, [batch, 4 + classes, boxes], which i
 log = logging.getLogger(__name__)
 
 
-def adopt(
-    proto: onnx.ModelProto, path: Path, options: ModelOptions
-) -> tuple[onnx.ModelProto, Manifest]:
-    """The file with its decoded output alone, a fixed height and width, and a manifest."""
+def adopt(proto: onnx.ModelProto, path: Path, options: ModelOptions) -> Manifest:
+    """Edit the file to have its decoded output alone, a fixed height and width, and a manifest."""
     for option in ("cfg", "anchors"):
         if getattr(options, option) is not None:
             raise ModelError(f"{path}: it decodes its own boxes, so --{option} does not apply.")
     _check_undamaged(proto.graph, path)
     images = _keep_image_input(proto, path)
     output = _keep_decoded_output(proto.graph, path)
-    heads, raw = _head_convolutions(proto.graph, output.name)
+    heads, raw = _head_convolutions(OnnxView(proto), output.name)
 
     batch, _, height, width = dimensions(images)
     canvas = _canvas(path, options, width, height, len(heads))
@@ -66,7 +68,7 @@ def adopt(
         log.info("%s has no class names: they are numbered. Give them with --names.", path)
     manifest = renamed(manifest, options.names)
     describe(proto, manifest)
-    return proto, manifest
+    return manifest
 
 
 def _check_undamaged(graph: onnx.GraphProto, path: Path) -> None:
@@ -125,18 +127,17 @@ def _keep_decoded_output(graph: onnx.GraphProto, path: Path) -> ValueInfoProto:
     return graph.output[0]
 
 
-def _head_convolutions(graph: onnx.GraphProto, output: str) -> tuple[set[str], bool]:
+def _head_convolutions(view: OnnxView, output: str) -> tuple[set[str], bool]:
     """The last convolutions behind an output, and whether any of their logits reach it undecoded.
 
     Shapes alone cannot tell key points or mask coefficients from classes; but only those, of all
     that a head gives, pass no sigmoid.
     """
-    producers = {name: node for node in graph.node for name in node.output}
     pending, seen = [(output, False)], set()
     heads, raw = set(), False
     while pending:
         name, activated = state = pending.pop()
-        if state in seen or (node := producers.get(name)) is None or node.op_type == "Shape":
+        if state in seen or (node := view.producer.get(name)) is None or node.op_type == "Shape":
             continue
         seen.add(state)
         if node.op_type in ("Conv", "QLinearConv", "ConvInteger"):
@@ -163,14 +164,15 @@ def _canvas(path: Path, options: ModelOptions, width: int, height: int, levels: 
 
 def _measure_output(proto: onnx.ModelProto, path: Path, batch: int, canvas: Canvas) -> list[int]:
     """Run the file once: upstream's dynamic files hold a grid that fits one size only."""
+    from yoloship.artefact.onnx_session import onnxruntime, open_session
+
     images, output = proto.graph.input[0], proto.graph.output[0]
     output.type.tensor_type.ClearField("shape")  # upstream declares axes that it does not have
     del proto.graph.value_info[:]
-    backend = require("yoloship.runtime.backends.onnx_runtime")
-    session = backend.open_session(proto, path)
+    session = open_session(proto, path)
     dtype = onnx.helper.tensor_dtype_to_np_dtype(images.type.tensor_type.elem_type)
     feed = {images.name: np.zeros((batch, 3, canvas.height, canvas.width), dtype)}
-    quiet = backend.onnxruntime.RunOptions()
+    quiet = onnxruntime.RunOptions()
     quiet.log_severity_level = 4
     try:
         (result,) = session.run(None, feed, quiet)

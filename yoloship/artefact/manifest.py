@@ -141,6 +141,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return self.precision == "fp16" or self.target == "tensorrt"
 
     @property
+    def objectness_only(self) -> bool:
+        return self.score_rule == "objectness"
+
+    @property
     def fields(self) -> int:
         """Values for each anchor of each cell."""
         return BOX_FIELDS + len(self.names)

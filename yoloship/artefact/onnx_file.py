@@ -1,6 +1,5 @@
 """An ONNX file's self-description: its manifest and its input and output shapes."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -9,17 +8,19 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
 from yoloship.artefact.manifest import METADATA_KEY, Manifest
+from yoloship.artefact.onnx_graph import rename_values, replace_nodes
 from yoloship.errors import ModelError
 
 # A host layout wraps the network in nodes and constants that all carry this prefix.
 HOST_PREFIX = "yoloship.host/"
 HOST_INPUT, HOST_TABLE = HOST_PREFIX + "input", HOST_PREFIX + "decoded"
+HALF_SUFFIX = "/fp16"  # on the FP16 side of a value that is cast
 SHADOWED_SUFFIX = "/yoloship.network"  # on a value whose own name the host needs
 
 
-def read_onnx(path: Path) -> onnx.ModelProto:
+def read_onnx(path: Path, content: bytes | None = None) -> onnx.ModelProto:
     try:
-        proto = onnx.load(path, format="protobuf")
+        proto = onnx.load_from_string(content) if content else onnx.load(path, format="protobuf")
     except OSError as error:
         raise ModelError(f"{path}: {error.strerror}.") from error
     except (DecodeError, onnx.checker.ValidationError) as error:
@@ -27,11 +28,6 @@ def read_onnx(path: Path) -> onnx.ModelProto:
     if not proto.graph.output:
         raise ModelError(f"{path}: empty, or not an ONNX file.")
     return proto
-
-
-def dimensions(value: onnx.ValueInfoProto) -> list[int]:
-    """0 stands for a dynamic axis."""
-    return [max(axis.dim_value, 0) for axis in value.type.tensor_type.shape.dim]
 
 
 def opset_of(proto: onnx.ModelProto) -> int:
@@ -63,15 +59,6 @@ def describe(proto: onnx.ModelProto, manifest: Manifest) -> None:
     set_metadata(proto, METADATA_KEY, manifest.to_json())
 
 
-def rename_values(graph: onnx.GraphProto, rename: Callable[[str], str]) -> None:
-    for values in (graph.input, graph.output, graph.value_info, graph.initializer):
-        for value in values:
-            value.name = rename(value.name)
-    for node in graph.node:
-        for names in (node.input, node.output):
-            names[:] = [rename(name) for name in names]
-
-
 def remove_host(proto: onnx.ModelProto, origin: object) -> None:
     """Edit a file in a host layout back to its `decoded` network, which `describe` then shapes."""
     graph = proto.graph
@@ -90,7 +77,7 @@ def remove_host(proto: onnx.ModelProto, origin: object) -> None:
 
 
 def restore_float(proto: onnx.ModelProto) -> None:
-    """Edit a file so that everything FP16 in it is FP32. Weights stay as they were rounded."""
+    """Edit a file to FP32, without our casts to FP16. Weights stay as they were rounded."""
     graph = proto.graph
     attributes = [attribute for node in graph.node for attribute in node.attribute]
     for tensor in [*graph.initializer, *(attribute.t for attribute in attributes)]:
@@ -100,7 +87,16 @@ def restore_float(proto: onnx.ModelProto) -> None:
     for value in [*graph.input, *graph.output]:
         if value.type.tensor_type.elem_type == TensorProto.FLOAT16:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
-    del graph.value_info[:]
     for attribute in attributes:
         if attribute.name == "to" and attribute.i == TensorProto.FLOAT16:  # a Cast
             attribute.i = TensorProto.FLOAT
+    plain: dict[str, str] = {}
+    nodes = []
+    for node in graph.node:
+        sides = sorted([*node.input, *node.output])
+        if node.op_type == "Cast" and sides[0] + HALF_SUFFIX == sides[1]:
+            plain[sides[1]] = sides[0]
+        else:
+            nodes.append(node)
+    replace_nodes(graph, nodes)
+    rename_values(graph, lambda name: plain.get(name, name))

@@ -1,24 +1,83 @@
-"""Append nodes and constants to an ONNX graph."""
+"""Walk an ONNX graph, and add to it."""
 
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import NodeProto, helper, numpy_helper
+
+QDQ = ("QuantizeLinear", "DequantizeLinear")
+COPIES = ("Concat", "MaxPool", "Resize", "Slice", "Split")  # they select values and change none
+SHAPED_BY_OPERANDS = ("Reshape", "Resize", "Slice", "Split")  # only their first input is data
+
+
+class OnnxView:
+    """Who writes and reads each value, as the graph stood when the view was made."""
+
+    def __init__(self, proto: onnx.ModelProto) -> None:
+        self.proto, self.graph = proto, proto.graph
+        self.constants = {tensor.name: tensor for tensor in proto.graph.initializer}
+        self.input = proto.graph.input[0].name
+        self.producer = {name: node for node in proto.graph.node for name in node.output}
+        self.readers: dict[str, list[NodeProto]] = defaultdict(list)
+        for node in proto.graph.node:
+            for name in node.input:
+                self.readers[name].append(node)
+
+    def data_inputs(self, node: NodeProto) -> list[str]:
+        """The inputs that depend on the image."""
+        names = node.input[:1] if node.op_type in ("Conv", *SHAPED_BY_OPERANDS) else node.input
+        return [name for name in names if name and name not in self.constants]
+
+    def array(self, name: str) -> np.ndarray:
+        return numpy_helper.to_array(self.constants[name])
+
+    def copies(self, node: NodeProto) -> bool:
+        if node.op_type == "Resize":
+            return attribute(node, "mode", b"nearest") == b"nearest"
+        return node.op_type in COPIES and node.input[0] not in self.constants
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Without the batch axis; empty if unknown."""
+        return tuple(dimensions(self._inferred.get(name, onnx.ValueInfoProto()))[1:])
+
+    def is_float(self, name: str) -> bool:
+        value = self._inferred.get(name, onnx.ValueInfoProto())
+        return value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+
+    @cached_property
+    def _inferred(self) -> dict[str, onnx.ValueInfoProto]:
+        # Shapes need no weights, and inference would copy them all.
+        large = [tensor for tensor in self.graph.initializer if len(tensor.dims) == 4]
+        inputs = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in large]
+        small = [tensor for tensor in self.graph.initializer if len(tensor.dims) != 4]
+        ends = [*self.graph.input, *inputs], self.graph.output
+        light = helper.make_graph(self.graph.node, "shapes", *ends, small)
+        model = helper.make_model(light, opset_imports=self.proto.opset_import)
+        graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+        return {value.name: value for value in (*graph.input, *graph.value_info, *graph.output)}
 
 
 class OnnxBuilder:
+    """Appends to a graph."""
+
     def __init__(self, graph: onnx.GraphProto) -> None:
-        self._graph = graph
+        self.graph = graph
         self._constants: dict[tuple[object, ...], str] = {}
 
-    def node(self, op_type: str, name: str, *inputs: str, **attributes: Any) -> str:
-        """Append a node whose one output carries its name."""
-        self._graph.node.append(helper.make_node(op_type, inputs, [name], name, **attributes))
+    def node(self, op_type: str, name: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
+        """Append a node whose one output carries its name. An array becomes a constant."""
+        names = [
+            x if isinstance(x, str) else self.tensor(f"{name}/{n}", x) for n, x in enumerate(inputs)
+        ]
+        self.graph.node.append(helper.make_node(op_type, names, [name], name, **attributes))
         return name
 
     def tensor(self, name: str, value: np.ndarray) -> str:
-        self._graph.initializer.append(numpy_helper.from_array(value, name))
+        self.graph.initializer.append(numpy_helper.from_array(value, name))
         return name
 
     def floats(self, value: Any) -> str:
@@ -35,11 +94,11 @@ class OnnxBuilder:
         """Store each distinct small constant once."""
         key = value.dtype, value.shape, value.tobytes()
         if key not in self._constants:
-            self._constants[key] = self.tensor(f"constant.{len(self._graph.initializer)}", value)
+            self._constants[key] = self.tensor(f"constant.{len(self.graph.initializer)}", value)
         return self._constants[key]
 
 
-def replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+def replace_nodes(graph: onnx.GraphProto, nodes: Iterable[NodeProto]) -> None:
     """Make `nodes` the graph's, and drop the tensors that none of them reads."""
     copies = onnx.GraphProto(node=nodes)
     del graph.node[:], graph.value_info[:]
@@ -48,3 +107,21 @@ def replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
     for index in reversed(range(len(graph.initializer))):
         if graph.initializer[index].name not in used:
             del graph.initializer[index]
+
+
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
+
+
+def dimensions(value: onnx.ValueInfoProto) -> list[int]:
+    """0 stands for a dynamic axis."""
+    return [max(axis.dim_value, 0) for axis in value.type.tensor_type.shape.dim]
+
+
+def rename_values(graph: onnx.GraphProto, rename: Callable[[str], str]) -> None:
+    for values in (graph.input, graph.output, graph.value_info, graph.initializer):
+        for value in values:
+            value.name = rename(value.name)
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [rename(name) for name in names]

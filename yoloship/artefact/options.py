@@ -1,11 +1,19 @@
-"""What a user may say about a model file that the file does not say itself."""
+"""What a model file does not say itself: the user's options, and defaults where there are none."""
 
+import logging
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
-from yoloship.artefact.manifest import Size
-from yoloship.errors import YoloshipError
-from yoloship.files import PathLike
+import msgspec
+
+from yoloship.artefact.manifest import Canvas, Manifest, Size
+from yoloship.errors import ModelError, YoloshipError
+from yoloship.files import PathLike, read_text
+
+MAX_NAMES_BYTES = 4 << 20
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,3 +31,33 @@ class ModelOptions:
 
 
 NO_OPTIONS = ModelOptions()
+
+
+def read_names(file: PathLike, error_type: type[YoloshipError] = ModelError) -> tuple[str, ...]:
+    """One name a line; blank lines and surrounding spaces do not count."""
+    lines = read_text(Path(file), error_type, MAX_NAMES_BYTES).split("\n")
+    if names := tuple(name for line in lines if (name := line.strip())):
+        return names
+    raise error_type(f"{file}: lists no class names.")
+
+
+def renamed(manifest: Manifest, file: PathLike | None) -> Manifest:
+    if file is None:
+        return manifest
+    if len(names := read_names(file)) != len(manifest.names):
+        raise ModelError(
+            f"{file}: {len(names)} names, but the model has {len(manifest.names)} classes."
+        )
+    return msgspec.structs.replace(manifest, names=names)
+
+
+def default_canvas(level_count: int) -> Canvas:
+    return Canvas.parse(1280 if level_count >= 4 else 640)
+
+
+def log_default_canvas(source: PathLike, canvas: Canvas) -> None:
+    log.info("%s records no input size: using %s. Choose another with --size.", source, canvas)
+
+
+def numbered_names(count: int) -> tuple[str, ...]:
+    return tuple(str(index) for index in range(count))

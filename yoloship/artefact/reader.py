@@ -1,13 +1,12 @@
 """Find an artefact's kind and its manifest, without torch."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
 
 from yoloship.artefact.manifest import Canvas, Manifest
-from yoloship.artefact.names import renamed
-from yoloship.artefact.options import NO_OPTIONS, ModelOptions
+from yoloship.artefact.options import NO_OPTIONS, ModelOptions, renamed
 from yoloship.errors import ModelError
 from yoloship.files import PathLike, read_text, sha256_of
 
@@ -17,6 +16,21 @@ if TYPE_CHECKING:
 ArtefactKind = Literal["onnx", "engine", "graph"]
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 MAX_MANIFEST_BYTES = 16 << 20
+
+
+class OnnxModel(NamedTuple):
+    """An ONNX network in memory."""
+
+    proto: "onnx.ModelProto"
+    manifest: Manifest
+    origin: object = "The model"  # its file, for messages
+
+
+class Engine(NamedTuple):
+    plan: bytes
+    manifest: Manifest
+    origin: Path
+    built_from: Path  # its ONNX file, which may be absent
 
 
 def artefact_kind(path: PathLike) -> ArtefactKind:
@@ -37,12 +51,12 @@ def onnx_beside(plan: Path) -> Path:
 def read_manifest(path: PathLike, options: ModelOptions = NO_OPTIONS) -> Manifest:
     """The manifest of an ONNX file or an engine."""
     if artefact_kind(path) == "onnx":
-        return open_onnx(Path(path), options)[1]
+        return open_onnx(Path(path), options).manifest
     plan = Path(path)
     if not plan.is_file():
         raise ModelError(f"{plan}: no such file.")
     if options.manifest is not None:
-        return open_onnx(Path(options.manifest), options)[1]
+        return open_onnx(Path(options.manifest), options).manifest
     if not (beside := manifest_beside(plan)).is_file():
         raise ModelError(
             f"{plan}: its manifest {beside.name} is not beside it. "
@@ -56,25 +70,32 @@ def read_manifest(path: PathLike, options: ModelOptions = NO_OPTIONS) -> Manifes
     return _with_options(manifest, options, plan, resizable=False)
 
 
-def open_onnx(path: Path, options: ModelOptions = NO_OPTIONS) -> tuple["onnx.ModelProto", Manifest]:
-    """Read one of our ONNX files, or adopt another tool's.
+def open_onnx(
+    path: Path, options: ModelOptions = NO_OPTIONS, content: bytes | None = None
+) -> OnnxModel:
+    """Read one of our ONNX files, or adopt another tool's. `content` is a file yet to be written.
 
     A file in a host layout comes back as the `decoded` network inside it.
     """
     from yoloship.artefact import onnx_file
 
-    proto = onnx_file.read_onnx(path)
+    proto = onnx_file.read_onnx(path, content)
     if (stored := onnx_file.stored_manifest(proto, path)) is None:
         from yoloship.artefact.foreign_onnx import adopt
 
-        return adopt(proto, path, options)
+        return OnnxModel(proto, adopt(proto, path, options), path)
     # Raw maps come from convolutions alone, which take any size; decoding has a fixed grid.
     manifest = _with_options(stored, options, path, resizable=stored.layout == "heads")
     if stored.host:
         onnx_file.remove_host(proto, path)
     if stored.host or manifest != stored:
         onnx_file.describe(proto, manifest)
-    return proto, manifest
+    return OnnxModel(proto, manifest, path)
+
+
+def open_engine(plan: Path, options: ModelOptions = NO_OPTIONS) -> Engine:
+    manifest = read_manifest(plan, options)
+    return Engine(plan.read_bytes(), manifest, plan, Path(options.manifest or onnx_beside(plan)))
 
 
 def _with_options(

@@ -1,11 +1,12 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from yoloship.cli import options
 
 
+@options.model_options()
 def command(
     model: options.Model,
     batch: Annotated[int, Option(help="Frames in each call.")] = 1,
@@ -13,13 +14,7 @@ def command(
     source: Annotated[Path | None, Option(help="An image. Default: a 1080p pattern.")] = None,
     conf: Annotated[float, Option(help="Keep scores over this.")] = 0.25,
     json: options.Json = False,
-    device: options.Device = "auto",
-    precision: options.Precision = None,
-    size: options.Size = None,
-    cfg: options.Cfg = None,
-    names: options.Names = None,
-    anchors: options.Anchors = None,
-    manifest: options.Manifest = None,
+    **model_options: Any,
 ) -> None:
     """Time each stage, and frame to boxes, with percentiles."""
     arguments = options.without(locals(), "json")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -21,6 +21,7 @@ SAVE_HELP = "What --out receives: drawings, jsonl, coco, yolo. Default: drawings
 log = logging.getLogger(__name__)
 
 
+@options.model_options()
 def command(
     model: options.Model,
     sources: Annotated[list[str], Argument(metavar="SOURCE...", help=SOURCES_HELP)],
@@ -40,13 +41,7 @@ def command(
     out: Annotated[Path | None, Option(help="A folder to save results in.")] = None,
     save: Annotated[list[str] | None, Option(metavar="FORMAT,...", help=SAVE_HELP)] = None,
     json: options.Json = False,
-    device: options.Device = "auto",
-    precision: options.Precision = None,
-    size: options.Size = None,
-    cfg: options.Cfg = None,
-    names: options.Names = None,
-    anchors: options.Anchors = None,
-    manifest: options.Manifest = None,
+    **model_options: Any,
 ) -> None:
     """Find objects in images, videos and live sources; exit 1 if any was unreadable."""
     arguments = options.without(locals(), "json")
@@ -93,7 +88,7 @@ def _print_counts(result: "Result") -> None:
     place = "" if result.index is None else f" frame {result.index}"
     dropped = f" ({result.dropped} dropped so far)" if result.dropped else ""
     # A model without names has numbers, and "3 0" would not read.
-    parts = [f"{count} {'of class ' * name.isdigit()}{name}" for name, count in counts]
+    parts = [f"{count} {'of class ' if name.isdigit() else ''}{name}" for name, count in counts]
     objects = ", ".join(parts) or "nothing"
     options.print_text(f"{result.source}{place}: {objects}{dropped}")
 

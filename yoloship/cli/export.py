@@ -1,11 +1,12 @@
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from yoloship.cli import options
 
 
+@options.model_options(*options.OF_SOURCE)
 def command(
     model: options.Model,
     format: Annotated[
@@ -16,7 +17,6 @@ def command(
         Literal["fp32", "fp16", "int8", "fp8"] | None,
         Option(help="Default: fp32 for ONNX, fp16 for an engine. int8 and fp8 need --data."),
     ] = None,
-    size: options.Size = None,
     batch: Annotated[
         str | None, Option(help="N or MIN:OPT:MAX. Default: 1; 1:4:8 for triton.")
     ] = None,
@@ -45,9 +45,7 @@ def command(
         float | None, Option(help="The AP that int8 or fp8 may lose. Default: 0.01.")
     ] = None,
     out: Annotated[Path | None, Option(help="File or folder. Default: beside MODEL.")] = None,
-    cfg: options.Cfg = None,
-    names: options.Names = None,
-    anchors: options.Anchors = None,
+    **model_options: Any,
 ) -> None:
     """Write ONNX, a TensorRT engine or a Triton repository, only if it gives the same boxes."""
     arguments = options.without(locals())

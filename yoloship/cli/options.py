@@ -2,6 +2,8 @@
 
 import json
 import sys
+from collections.abc import Callable
+from inspect import Parameter, signature
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,20 +12,40 @@ from typer import Argument, Option
 MODEL_HELP = "A checkpoint, .pt, .pth, .weights, .onnx or .engine file."
 
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
-Size = Annotated[str | None, Option(help="Canvas: 640 or WIDTHxHEIGHT. Default: the model's.")]
-Cfg = Annotated[Path | None, Option(help="The network's .cfg or .yaml, if not beside its weights.")]
-Names = Annotated[Path | None, Option(help="Class names, one a line.")]
-Anchors = Annotated[Path | None, Option(help="Anchors: comma-separated width,height pairs.")]
-Manifest = Annotated[Path | None, Option(help="For a plan built by trtexec: its ONNX file.")]
 Images = Annotated[Path | None, Option(help="The images' folder, if apart from the labels.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-Precision = Annotated[
-    Literal["fp32", "fp16"] | None, Option(help="fp16 runs weights in half precision on a GPU.")
-]
 Pictures = Annotated[
     Path | None, Option("--data", help="A dataset or a folder whose pictures parity runs.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
+
+# Each has its type, its default and its help.
+_MODEL_OPTIONS: dict[str, tuple[Any, Any, str]] = {
+    "size": (str | None, None, "Canvas: 640 or WIDTHxHEIGHT. Default: the model's."),
+    "cfg": (Path | None, None, "The network's .cfg or .yaml, if not beside its weights."),
+    "names": (Path | None, None, "Class names, one a line."),
+    "anchors": (Path | None, None, "Anchors: comma-separated width,height pairs."),
+    "manifest": (Path | None, None, "For a plan built by trtexec: its ONNX file."),
+    "device": (str, "auto", "auto, cpu, cuda or cuda:N."),
+    "precision": (Literal["fp32", "fp16"] | None, None, "fp16: weights, on a GPU."),
+}
+OF_SOURCE = ("size", "cfg", "names", "anchors")
+
+
+def model_options(*names: str) -> Callable[[Any], Any]:
+    """Give a command these options, or all of them. It receives them as `**model_options`."""
+
+    def extend(command: Any) -> Any:
+        *parameters, _ = (own := signature(command)).parameters.values()
+        for name in names or _MODEL_OPTIONS:
+            kind, default, text = _MODEL_OPTIONS[name]
+            option = Annotated[kind, Option(help=text)]  # type: ignore[valid-type]
+            parameters.append(
+                Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=option)
+            )
+        command.__signature__ = own.replace(parameters=parameters)
+        return command
+
+    return extend
 
 
 def print_json(value: object) -> None:
@@ -39,7 +61,8 @@ def print_text(value: object) -> None:
 
 def without(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
     """A command's arguments for the function behind it, which takes the same ones."""
-    return {name: value for name, value in arguments.items() if name not in names}
+    own = {name: value for name, value in arguments.items() if name not in names}
+    return own.pop("model_options") | own
 
 
 def print_report(report: Any, as_json: bool) -> None:

@@ -1,11 +1,12 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit
 
 from yoloship.cli import options
 
 
+@options.model_options(*options.OF_SOURCE, "manifest")
 def command(
     model: options.Model,
     artefacts: Annotated[
@@ -14,11 +15,7 @@ def command(
     data: options.Pictures = None,
     images: options.Images = None,
     json: options.Json = False,
-    size: options.Size = None,
-    cfg: options.Cfg = None,
-    names: options.Names = None,
-    anchors: options.Anchors = None,
-    manifest: options.Manifest = None,
+    **model_options: Any,
 ) -> None:
     """Check that exports give their source's results; exit 1 if not."""
     arguments = options.without(locals(), "json")

@@ -1,10 +1,11 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from yoloship.cli import options
 
 
+@options.model_options()
 def command(
     models: Annotated[
         list[str], Argument(metavar="MODEL...", help=f"{options.MODEL_HELP} NAME=FILE names it.")
@@ -18,13 +19,7 @@ def command(
     max_queue: Annotated[int, Option(help="Unanswered requests; more get 429.")] = 256,
     max_body_mb: Annotated[float, Option(help="The largest request, in megabytes.")] = 32,
     max_megapixels: Annotated[float, Option(help="The largest image.")] = 64,
-    device: options.Device = "auto",
-    precision: options.Precision = None,
-    size: options.Size = None,
-    cfg: options.Cfg = None,
-    names: options.Names = None,
-    anchors: options.Anchors = None,
-    manifest: options.Manifest = None,
+    **model_options: Any,
 ) -> None:
     """Serve models over HTTP: plain image posts, Triton's protocol, and a page to try them."""
     arguments = options.without(locals())

@@ -12,6 +12,7 @@ from yoloship.data.matching import OperatingPoint, Scored
 from yoloship.data.records import Sample, Split
 from yoloship.extras import explain_missing_extras
 from yoloship.runtime.detections import Detections
+from yoloship.text import printable, table
 
 with explain_missing_extras():
     from faster_coco_eval import COCO, COCOeval_faster
@@ -82,6 +83,11 @@ class Metrics:
     def confusion(self) -> NDArray[np.int64]:
         """Counts by (true, detected) class at `best_f1.conf`; the last index is the background."""
         return matching.confusion_matrix(self._scored, len(self.names), self.best_f1.conf)
+
+    def __str__(self) -> str:
+        rows = [(c.name, c.ap, c.ap50, c.ap75) for c in self.per_class if c.objects]
+        rows.append((f"all, {self.images} images", self.ap, self.ap50, self.ap75))
+        return printable(table(["", "AP", "AP50", "AP75"], rows, decimals=4))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as `yoloship eval --json` prints it: all but the curves and the matrix."""

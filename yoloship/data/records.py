@@ -1,10 +1,14 @@
 """The one record type that every dataset format is read into."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -30,3 +34,13 @@ class Split:
     name: str
     names: tuple[str, ...]  # the classes, the same in every split of a dataset
     samples: list[Sample]
+
+    @property
+    def paths(self) -> list[Path]:
+        return [sample.path for sample in self.samples]
+
+
+def spread(items: Sequence[Item], limit: int) -> list[Item]:
+    """At most `limit`, evenly spaced, since neighbours are often frames of one scene."""
+    count = min(limit, len(items))
+    return [items[index * len(items) // count] for index in range(count)]

@@ -1,37 +1,40 @@
 """`yoloship export`: shape a source as asked, and write it only if it is proved."""
 
 import logging
-from typing import get_args
 
-import onnx
 from msgspec.structs import replace
 
-from yoloship.artefact.manifest import BatchRange, Layout, Manifest, Precision, Size
-from yoloship.artefact.onnx_file import describe
+from yoloship.artefact.manifest import Precision, Size
+from yoloship.artefact.onnx_file import describe, restore_float
 from yoloship.artefact.options import ModelOptions
-from yoloship.artefact.reader import artefact_kind
-from yoloship.artefact.records import Host, Target
-from yoloship.errors import ModelError, YoloshipError
+from yoloship.artefact.reader import OnnxModel, artefact_kind
+from yoloship.artefact.records import Target
+from yoloship.errors import ModelError
 from yoloship.export.commit import Exported, write_proved
 from yoloship.export.onnx.decode import append_decode
-from yoloship.export.onnx.half import convert_to_half, undo_half
-from yoloship.export.onnx_source import OnnxSource
-from yoloship.export.quantise.request import Quantiser, choose_quantiser
-from yoloship.export.source import SourceModel, open_source
-from yoloship.export.spec import Format, destination, variant_tag
-from yoloship.export.targets import request
-from yoloship.export.targets import triton_server as triton
-from yoloship.export.targets.configs import files_beside
-from yoloship.export.targets.deployment import append_host
-from yoloship.export.targets.request import ExportLayout
+from yoloship.export.onnx.half import convert_to_half
+from yoloship.export.quantise.samples import choose_samples
+from yoloship.export.quantise.search import keep_or_place_anew, quantise_within_limit
+from yoloship.export.source import open_source
+from yoloship.export.spec import (
+    ExportLayout,
+    ExportSpec,
+    Format,
+    Request,
+    deployment_of,
+    destination,
+)
+from yoloship.export.targets.triton_server import how_to_serve
 from yoloship.export.tensorrt import choose_builder
 from yoloship.export.verify.api import sample_images
-from yoloship.extras import require
+from yoloship.export.verify.stages import Reference
+from yoloship.extras import explain_missing_extras
 from yoloship.files import PathLike
 
 log = logging.getLogger(__name__)
 
 
+@explain_missing_extras()
 def export(
     model: PathLike,
     format: Format = "onnx",
@@ -59,109 +62,62 @@ def export(
     `target`, and may lose at most `max_loss` AP (0.01). `conf`, `iou` and `max_detections` are
     frozen into layout `nms`, which is also what a Triton repository holds.
     """
-    choices = {
-        "format": (format, Format),
-        "precision": (precision, Precision),
-        "layout": (layout, ExportLayout),
-        "target": (target, Target),
-    }
-    for option, (value, allowed) in choices.items():
-        if value not in (None, *get_args(allowed)):
-            raise YoloshipError(f"Unknown {option} '{value}': use {', '.join(get_args(allowed))}.")
+    asked = Request(
+        format, precision, batch, layout, conf, iou, max_detections, target, max_loss, out
+    )
     options = ModelOptions(size, cfg, names, anchors)
-    frozen = conf, iou, max_detections
-    if format in ("checkpoint", "darknet"):
+    if asked.writes_weights:
         replaced = (path := destination(model, format, out)).exists()
         if artefact_kind(model) != "graph":
             raise ModelError(f"{model}: an exported network cannot go back to a weight file.")
-        given = any(value is not None for value in (batch, layout, target, max_loss, *frozen))
-        if given or precision not in (None, "fp32"):
-            raise YoloshipError(
-                "--precision, --batch, --layout, --target, --max-loss and NMS thresholds "
-                f"do not apply to --format {format}."
-            )
-        write_weights = require("yoloship.export.weight_files").write_weights
+        from yoloship.export.weight_files import write_weights
+
         exported = Exported(path, write_weights(model, options, path), None)
     else:
-        if engine := format == "trt":
+        if format == "trt":
             choose_builder()  # fail before the slow steps
-        if (served := format == "triton") and layout not in (None, "nms"):
-            raise YoloshipError("A Triton repository returns final boxes: its layout is nms.")
-        pictures = sample_images(data, images)
-        source = open_source(model, options)
-        was = source.manifest
-        precision = precision or ("fp16" if engine and was.precision == "fp32" else was.precision)
-        earlier = source.host if isinstance(source, OnnxSource) else None
-        host = request.choose_host("nms" if served else layout, earlier, was, *frozen)
-        if host:
-            if engine:
-                request.check_engine(host)
-            target = request.host_target(host, precision, target)
-            batch = request.host_batch(host, source, batch, served=served)
-        old_layout = earlier.layout if earlier else was.layout
-        new_layout = host.layout if host else layout or was.layout
-        tag = variant_tag(format, precision, target or was.target, new_layout, was.precision)
-        source_tag = variant_tag("onnx", was.precision, was.target, old_layout)
-        path = destination(model, format, out, tag, source_tag)
-        replaced = path.exists()
-        quantiser = choose_quantiser(
-            source,
-            precision,
-            engine=engine,
-            target=target,
-            data=data,
-            images=images,
-            max_loss=max_loss,
+        pictures, source = sample_images(data, images), open_source(model, options)
+        spec = ExportSpec.resolve(asked, source)
+        replaced, network = (
+            spec.path.exists(),
+            OnnxModel(source.onnx(), source.manifest, source.name),
         )
-        plain = layout if layout == "heads" or layout == "decoded" else None
-        proto, manifest = shaped_onnx(source, precision, batch, plain, quantiser, host)
-        side_files = triton.repository_files if served else files_beside
-        exported = write_proved(proto, manifest, source, pictures, path, side_files)
+        if source.manifest.holds_fp16:
+            restore_float(network.proto)
+        # Before any decoding is added, so that every layout shares one calibration.
+        network = shaped(_quantised(network, spec, data, images), spec)
+        exported = write_proved(network, Reference.of(source, pictures), spec)
         log.info("%s", exported.parity)
-        if manifest.quantisation:
-            log.info("%s %s", precision, manifest.quantisation)
-    log.info("Replaced %s" if replaced else "Wrote %s", path)
+        if exported.manifest.quantisation:
+            log.info("%s %s", exported.manifest.precision, exported.manifest.quantisation)
+    log.info("Replaced %s" if replaced else "Wrote %s", exported.path)
     for written in exported.side_files:
         log.info("Wrote %s", written)
     if format == "triton":
-        log.info("%s", triton.how_to_serve(path, exported.manifest))
+        log.info("%s", how_to_serve(exported.path, exported.manifest))
     return exported
 
 
-def shaped_onnx(
-    source: SourceModel,
-    precision: Precision | None,
-    batch: int | str | None,
-    layout: Layout | None,
-    quantiser: Quantiser | None = None,
-    host: Host | None = None,
-) -> tuple[onnx.ModelProto, Manifest]:
-    """The source as ONNX, with whatever is asked for changed. INT8 and FP8 need a `quantiser`."""
-    was = source.manifest
-    manifest = replace(
-        was,
-        precision=precision or was.precision,
-        layout="decoded" if host else layout or was.layout,
-        host=host,
-        batch=was.batch if batch is None else BatchRange.parse(batch),
-    )
-    if source.fixed_batch and manifest.batch != was.batch:
-        raise ModelError(f"{source.description}: its graph is fixed to batch {was.batch}.")
-    if was.layout == "decoded" != manifest.layout:
-        raise ModelError(
-            f"{source.description}: its boxes are decoded already; use --layout decoded."
-        )
-    proto = source.onnx()
-    if was.holds_fp16:
-        undo_half(proto)
-    if quantiser:  # before any decoding is added, so that every layout shares one calibration
-        proto, record = quantiser(proto, was)
-        manifest = replace(manifest, quantisation=record)
+def shaped(network: OnnxModel, spec: ExportSpec) -> OnnxModel:
+    """Edit a network with nothing FP16 in it into the layout, precision and batch of `spec`."""
+    proto, was, origin = network
+    manifest = replace(spec.manifest, quantisation=was.quantisation)
     if manifest.layout != was.layout:
         append_decode(proto, manifest)
     if manifest.holds_fp16:
         convert_to_half(proto)
     describe(proto, manifest)
-    if host:  # last, so that it stays FP32 and can be taken off again
-        append_host(proto, manifest)
-    return proto, manifest
+    if deployment := deployment_of(spec.format, manifest.host):
+        deployment.append_to(proto, manifest)  # last, so that it stays FP32 and can be taken off
+    return OnnxModel(proto, manifest, origin)
+
+
+def _quantised(
+    network: OnnxModel, spec: ExportSpec, data: PathLike | None, images: PathLike | None
+) -> OnnxModel:
+    if spec.target is None:
+        return network
+    if network.manifest.quantisation or spec.max_loss is None:
+        return keep_or_place_anew(network, spec.target, spec.max_loss)
+    samples, precision = choose_samples(data, images), spec.manifest.precision
+    return quantise_within_limit(network, precision, spec.target, samples, spec.max_loss)

@@ -1,25 +1,22 @@
-"""Write an ONNX file or an engine under a temporary name, prove parity, and only then rename."""
+"""Prove an export in memory, and only then put its files in place, all together."""
 
 import logging
-import tempfile
-from contextlib import ExitStack
+from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-import onnx
+from msgspec.structs import replace
 
 from yoloship.artefact.manifest import Manifest
-from yoloship.artefact.reader import artefact_kind, manifest_beside, onnx_beside
+from yoloship.artefact.reader import Engine, OnnxModel, manifest_beside, onnx_beside, read_manifest
 from yoloship.artefact.records import EngineRecord
-from yoloship.errors import ParityError
-from yoloship.export.source import SourceModel
-from yoloship.export.targets.configs import files_beside
-from yoloship.export.targets.side_files import Generator, plan_side_files
-from yoloship.export.tensorrt import build_plan, choose_builder, plan_built_earlier, targets_of
+from yoloship.errors import ParityError, YoloshipError
+from yoloship.export import tensorrt
+from yoloship.export.spec import ExportSpec, deployment_of
 from yoloship.export.verify.report import ParityReport, Stage
-from yoloship.export.verify.stages import Verifier
-from yoloship.files import flush_to_disk, sha256_of, staged
+from yoloship.export.verify.stages import Reference, check_engine, check_fused, check_onnx, probe_of
+from yoloship.files import holds, refuse_to_overwrite, write_together
 
 log = logging.getLogger(__name__)
 
@@ -31,104 +28,65 @@ class Exported(NamedTuple):
     side_files: tuple[Path, ...] = ()  # a host's config and labels
 
 
-def write_proved(
-    proto: onnx.ModelProto,
-    manifest: Manifest,
-    source: SourceModel,
-    pictures: list[Path],
-    path: Path,
-    side_files: Generator = files_beside,
-) -> Exported:
-    sides = plan_side_files(side_files, path, manifest)
-    write = _write_engine if artefact_kind(path) == "engine" else _write_onnx
-    exported = write(proto, manifest, _Proof(source, pictures), path, sides.new)
-    for stale in sides.stale:
+def write_proved(model: OnnxModel, reference: Reference, spec: ExportSpec) -> Exported:
+    """A failure leaves not even an empty folder, which would stop a Triton server starting."""
+    path, manifest, content = spec.path, model.manifest, model.proto.SerializeToString()
+    sides, replaceable = _side_files(spec, manifest), _earlier_side_files(spec)
+    refuse_to_overwrite(sides, replaceable)
+    report = _require(
+        reference, ParityReport(reference.source.description, ()), *check_fused(reference)
+    )
+    files = {(onnx_path := onnx_beside(path) if spec.format == "trt" else path): content}
+    report = _require(reference, report, check_onnx(reference, onnx_path, content=content))
+    if spec.format == "trt":
+        plan, record = _build(model, content, reference, path)
+        engine = Engine(plan, replace(manifest, engine=record), path, onnx_path)
+        report = _require(reference, report, stage := check_engine(reference, engine, model))
+        manifest = replace(manifest, engine=replace(record, ran=stage.status == "passed"))
+        described = msgspec.json.format(manifest.to_json().encode())
+        files = {manifest_beside(path): described, path: plan, **files}
+    write_together(sides | files)
+    for stale in replaceable - sides.keys():  # they would describe the new model wrongly
         stale.unlink()
-    return exported._replace(side_files=tuple(sides.new))
+    return Exported(path, manifest, report, tuple(sides))
 
 
-def _stage(files: ExitStack, contents: dict[Path, bytes]) -> None:
-    """Write files that get their names when `files` closes without an error."""
-    for path, content in contents.items():
-        (temporary := files.enter_context(staged(path))).write_bytes(content)
-        flush_to_disk(temporary)  # a full disk must show before any is renamed
+def _require(reference: Reference, earlier: ParityReport, *stages: Stage) -> ParityReport:
+    report = replace(earlier, stages=(*earlier.stages, *stages))
+    if not report.passed:
+        name = reference.source.name
+        raise ParityError(f"{name}: the export failed, and nothing was written. {report}")
+    return report
 
 
-class _Proof:
-    """Collects parity stages, and stops the export at the first that fails."""
-
-    def __init__(self, source: SourceModel, pictures: list[Path]) -> None:
-        self.verifier = Verifier(source, pictures)
-        self.report = ParityReport(source.description, ())
-        self._origin = source.name
-        for stage in self.verifier.fused_stages():
-            self.require(stage)
-
-    def require(self, stage: Stage) -> None:
-        self.report = ParityReport(self.report.reference, (*self.report.stages, stage))
-        if not self.report.passed:
-            raise ParityError(
-                f"{self._origin}: the export failed, and nothing was written. {self.report}"
-            )
-
-
-def _write_onnx(
-    proto: onnx.ModelProto,
-    manifest: Manifest,
-    proof: _Proof,
-    target: Path,
-    sides: dict[Path, bytes],
-) -> Exported:
-    if not sides:
-        with staged(target) as temporary:
-            temporary.write_bytes(proto.SerializeToString())
-            proof.require(proof.verifier.onnx_stage(temporary, target))
-        return Exported(target, manifest, proof.report)
-    # Proved elsewhere: a failure must not leave even an empty folder, which stops Triton starting.
-    with tempfile.TemporaryDirectory() as folder:
-        (temporary := Path(folder, "model.onnx")).write_bytes(content := proto.SerializeToString())
-        proof.require(proof.verifier.onnx_stage(temporary, target))
-    with ExitStack() as files:
-        _stage(files, sides | {target: content})
-    return Exported(target, manifest, proof.report)
+def _build(
+    model: OnnxModel, content: bytes, reference: Reference, path: Path
+) -> tuple[bytes, EngineRecord]:
+    library, onnx_sha256 = tensorrt.choose_builder(), sha256(content).hexdigest()
+    earlier = tensorrt.plan_built_earlier(path, onnx_sha256, model.manifest)
+    log.info("Reusing the engine of %s" if earlier else "Building the engine with %s", library)
+    plan = earlier or tensorrt.build_plan(content, model.manifest)
+    return plan, EngineRecord(
+        plan_sha256=sha256(plan).hexdigest(),
+        onnx_sha256=onnx_sha256,
+        builder=library.flavour,
+        version=library.version,
+        targets=tensorrt.targets_of(library, model.manifest),
+        ran=False,
+        probe=probe_of(reference, model),
+    )
 
 
-def _write_engine(
-    proto: onnx.ModelProto,
-    manifest: Manifest,
-    proof: _Proof,
-    target: Path,
-    sides: dict[Path, bytes],
-) -> Exported:
-    library = choose_builder()
-    with ExitStack() as files:
-        described, plan, origin = (
-            files.enter_context(staged(path))
-            for path in (manifest_beside(target), target, onnx_beside(target))
-        )
-        origin.write_bytes(proto.SerializeToString())
-        proof.require(proof.verifier.onnx_stage(origin, onnx_beside(target)))
-        onnx_sha256 = sha256_of(origin)
-        earlier = plan_built_earlier(target, onnx_sha256, manifest)
-        log.info("Reusing the engine of %s" if earlier else "Building the engine with %s", library)
-        plan.write_bytes(earlier or build_plan(origin.read_bytes(), manifest))
-        record = EngineRecord(
-            plan_sha256=sha256_of(plan),
-            onnx_sha256=onnx_sha256,
-            builder=library.flavour,
-            version=library.version,
-            targets=targets_of(library, manifest),
-            ran=False,
-            probe=proof.verifier.probe(manifest),
-        )
-        stage = proof.verifier.engine_stage(
-            plan, msgspec.structs.replace(manifest, engine=record), target
-        )
-        proof.require(stage)
-        record = msgspec.structs.replace(record, ran=stage.status == "passed")
-        manifest = msgspec.structs.replace(manifest, engine=record)
-        described.write_bytes(msgspec.json.format(manifest.to_json().encode()))
-        _stage(files, sides)
-        for path in (origin, plan, described):  # a full disk must show before any is renamed
-            flush_to_disk(path)
-    return Exported(target, manifest, proof.report)
+def _side_files(spec: ExportSpec, manifest: Manifest) -> dict[Path, bytes]:
+    deployment = deployment_of(spec.format, manifest.host)
+    texts = deployment.side_files(spec.path, manifest) if deployment else {}
+    return {path: text.encode() for path, text in texts.items()}
+
+
+def _earlier_side_files(spec: ExportSpec) -> set[Path]:
+    """A file is an export's if it is, to the byte, what the model now at that path generates."""
+    try:
+        earlier = _side_files(spec, read_manifest(spec.path)) if spec.path.is_file() else {}
+    except YoloshipError:
+        return set()
+    return {path for path, content in earlier.items() if holds(path, content)}

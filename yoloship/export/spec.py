@@ -1,23 +1,159 @@
-"""Where an export goes. By default it replaces nothing but an earlier export."""
+"""Every default, refusal and file name of an export, resolved once and before any slow step."""
 
+import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
-from yoloship.artefact.manifest import Precision
+from msgspec.structs import replace
+
+from yoloship.artefact.manifest import QUANTISED, BatchRange, Layout, Manifest, Precision
 from yoloship.artefact.onnx_file import read_onnx, stored_manifest
 from yoloship.artefact.reader import ENGINE_SUFFIXES, artefact_kind, manifest_beside
-from yoloship.artefact.records import Target
+from yoloship.artefact.records import Host, HostLayout, Target
 from yoloship.errors import ModelError, YoloshipError
+from yoloship.export.source import SourceModel
+from yoloship.export.targets import DEPLOYMENTS, nms
+from yoloship.export.targets.deployment import Deployment
 from yoloship.export.targets.triton_server import DEFAULT_REPOSITORY, model_path
 from yoloship.files import PathLike
 
 Format = Literal["onnx", "trt", "triton", "checkpoint", "darknet"]
+ExportLayout = Literal[Layout, HostLayout]
 SUFFIXES: dict[Format, tuple[str, ...]] = {
     "onnx": (".onnx",),
     "trt": ENGINE_SUFFIXES,
     "checkpoint": (".safetensors",),
     "darknet": (".weights",),
 }
+DEFAULT_MAX_LOSS = 0.01
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for; None leaves a choice open."""
+
+    format: Format = "onnx"
+    precision: Precision | None = None
+    batch: int | str | None = None
+    layout: ExportLayout | None = None
+    conf: float | None = None
+    iou: float | None = None
+    max_detections: int | None = None
+    target: Target | None = None
+    max_loss: float | None = None
+    out: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        choices = {
+            "format": Format,
+            "precision": Precision,
+            "layout": ExportLayout,
+            "target": Target,
+        }
+        for option, kind in choices.items():
+            if (value := getattr(self, option)) not in (None, *(allowed := get_args(kind))):
+                raise YoloshipError(f"Unknown {option} '{value}': use {', '.join(allowed)}.")
+        if self.format == "triton" and self.layout not in (None, "nms"):
+            raise YoloshipError("A Triton repository returns final boxes: its layout is nms.")
+        plain = Request.__dataclass_fields__.keys() - {"format", "out", "precision"}
+        shaped = self.precision not in (None, "fp32") or any(
+            vars(self)[n] is not None for n in plain
+        )
+        if self.writes_weights and shaped:
+            raise YoloshipError(
+                "--precision, --batch, --layout, --target, --max-loss and NMS thresholds "
+                f"do not apply to --format {self.format}."
+            )
+
+    @property
+    def writes_weights(self) -> bool:
+        return self.format in ("checkpoint", "darknet")
+
+
+@dataclass(frozen=True)
+class ExportSpec:
+    """An ONNX file, an engine or a repository that is yet to be made."""
+
+    format: Format
+    path: Path
+    manifest: Manifest  # quantisation and the engine builder add their records
+    target: Target | None  # None for a float export
+    max_loss: float | None  # None: a source that is quantised already keeps its limit
+
+    @classmethod
+    def resolve(cls, asked: Request, source: SourceModel) -> "ExportSpec":
+        was, engine = source.manifest, asked.format == "trt"
+        precision = asked.precision or (
+            "fp16" if engine and was.precision == "fp32" else was.precision
+        )
+        host, target = _host(asked, source), asked.target
+        batch = None if asked.batch is None else BatchRange.parse(asked.batch)
+        if deployment := deployment_of(asked.format, host):
+            if engine:
+                deployment.check_engine()
+            target = deployment.target(precision, target) if precision in QUANTISED else target
+            batch = deployment.batch(source, batch)
+        layout = "decoded" if host else asked.layout or was.layout
+        manifest = replace(
+            was, precision=precision, layout=layout, host=host, batch=batch or was.batch
+        )
+        if source.fixed_batch and manifest.batch != was.batch:
+            raise ModelError(f"{source.description}: its graph is fixed to batch {was.batch}.")
+        if was.layout == "decoded" != layout:
+            raise ModelError(
+                f"{source.description}: its boxes are decoded already; use --layout decoded."
+            )
+        target = _target(asked, source, precision, target)
+        tag = variant_tag(asked.format, precision, target, (host or manifest).layout, was.precision)
+        source_tag = variant_tag("onnx", was.precision, was.target, (source.host or was).layout)
+        path = destination(source.name, asked.format, asked.out, tag, source_tag)
+        by_default = asked.max_loss is None and not was.quantisation
+        return cls(
+            asked.format, path, manifest, target, DEFAULT_MAX_LOSS if by_default else asked.max_loss
+        )
+
+
+def deployment_of(format: Format, host: Host | None) -> Deployment | None:
+    return DEPLOYMENTS[format if format in DEPLOYMENTS else host.layout] if host else None
+
+
+def _host(asked: Request, source: SourceModel) -> Host | None:
+    """None for a plain layout."""
+    earlier = source.host
+    layout = "nms" if asked.format == "triton" else asked.layout or (earlier and earlier.layout)
+    frozen = {name: vars(asked)[name] for name in ("conf", "iou", "max_detections")}
+    if layout == "nms":
+        return Host(
+            "nms", nms.freeze(earlier.nms if earlier else None, source.manifest.cells, **frozen)
+        )
+    if any(value is not None for value in frozen.values()):
+        raise YoloshipError(
+            "--conf, --iou and --max-detections go with --layout nms or --format triton."
+        )
+    return Host(layout) if layout == "deepstream" or layout == "frigate" else None
+
+
+def _target(
+    asked: Request, source: SourceModel, precision: Precision, target: Target | None
+) -> Target | None:
+    was = source.manifest
+    if was.quantisation and precision != was.precision:
+        raise ModelError(
+            f"{source.name}: its weights are rounded to {was.precision}. "
+            f"For {precision}, export the float model."
+        )
+    if precision not in QUANTISED:
+        if target is not None or asked.max_loss is not None:
+            raise YoloshipError("--target and --max-loss go with --precision int8 or fp8.")
+        return None
+    if asked.max_loss is not None and not 0 <= asked.max_loss < 1:
+        raise YoloshipError(f"--max-loss is in AP, from 0 to below 1, not {asked.max_loss}.")
+    if asked.format == "trt" or precision == "fp8":
+        if target == "cpu":
+            raise YoloshipError("--target cpu is for INT8 ONNX files: not FP8, and not engines.")
+        return "tensorrt"
+    return target or was.target or "cpu"
 
 
 def variant_tag(
@@ -61,6 +197,8 @@ def destination(
         raise YoloshipError(f"{target}: that is the source itself. Name another file with --out.")
     if not named and target.exists() and not _is_earlier_export(target, format):
         raise YoloshipError(f"{target} exists already. Name the file to write with --out.")
+    if not os.access(folder := next(p for p in target.absolute().parents if p.exists()), os.W_OK):
+        raise YoloshipError(f"{target}: no permission to write in {folder}.")
     return target
 
 

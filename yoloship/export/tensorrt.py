@@ -5,17 +5,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from yoloship.artefact.manifest import Manifest, Precision
+from yoloship.artefact.manifest import Manifest
 from yoloship.artefact.reader import read_manifest
 from yoloship.cache import CacheFile
 from yoloship.errors import DeviceError, MissingExtraError, ModelError
 from yoloship.extras import install_command
-from yoloship.runtime.backends.tensorrt_library import TensorRT, installed_flavours, load_tensorrt
-from yoloship.runtime.devices import Gpu, first_gpu
+from yoloship.runtime.backends.tensorrt_library import (
+    FP8_CAPABILITY,
+    TensorRT,
+    installed_flavours,
+    load_tensorrt,
+)
+from yoloship.runtime.devices import first_gpu
 
-RTX_CAPABILITIES = ((8, 0), (8, 6), (8, 9))  # its default targets, with 12.0 and later
 RTX_TARGETS = "compute capability 8.0, 8.6, 8.9, 12.0 and later"
-FP8_CAPABILITY = (8, 9)
 RTX_FP8_TARGETS = "compute capability 8.9, 12.0 and later"
 
 
@@ -39,15 +42,6 @@ def targets_of(library: TensorRT, manifest: Manifest) -> str:
     if library.flavour == "tensorrt":
         return str(first_gpu())
     return RTX_FP8_TARGETS if manifest.precision == "fp8" else RTX_TARGETS
-
-
-def can_run(flavour: str, gpu: Gpu | None, precision: Precision = "fp32") -> bool:
-    """Whether this machine has the library and a GPU for plans of this flavour."""
-    if gpu is None or flavour not in installed_flavours():
-        return False
-    if precision == "fp8" and gpu.capability < FP8_CAPABILITY:
-        return False
-    return flavour == "tensorrt" or gpu.capability in RTX_CAPABILITIES or gpu.capability >= (12, 0)
 
 
 def build_plan(onnx_bytes: bytes, manifest: Manifest) -> bytes:

@@ -1,13 +1,12 @@
 """Export to the formats that hold a model unchanged: our checkpoint, and Darknet's files."""
 
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
 from yoloship.artefact.manifest import Manifest
 from yoloship.artefact.options import ModelOptions
 from yoloship.errors import ModelError, ParityError, YoloshipError
-from yoloship.files import PathLike, staged
+from yoloship.files import PathLike, refuse_to_overwrite, write_together
 from yoloship.model.checkpoint import load_training_state, save_checkpoint
 from yoloship.model.importers.darknet_writer import write_darknet
 from yoloship.model.load import load_model
@@ -19,19 +18,13 @@ def write_weights(source: PathLike, options: ModelOptions, target: Path) -> Mani
         raise YoloshipError(f"{target} holds a run that can be resumed. Choose another --out.")
     model = load_model(source, options)
     write = write_darknet if target.suffix.lower() == ".weights" else save_checkpoint
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as files:
+    with tempfile.TemporaryDirectory() as folder:
         write(model, trial := Path(folder, target.name))
         if load_model(trial).sha256() != model.sha256():
             raise ParityError(f"{source}: it does not read back the same, so nothing was written.")
-        for path in Path(folder).iterdir():
-            final, content = target.with_name(path.name), path.read_bytes()
-            # --out names the weights only, and a cfg is usually written by hand.
-            if final != target and final.exists() and final.read_bytes() != content:
-                raise YoloshipError(
-                    f"{final} exists already, and differs from the one that these weights need. "
-                    "Move it away, or choose another --out."
-                )
-            files.enter_context(staged(final)).write_bytes(content)
+        files = {target.with_name(path.name): path.read_bytes() for path in Path(folder).iterdir()}
+    refuse_to_overwrite(files, [target])  # --out names the weights only
+    write_together(files)
     return model.manifest
 
 

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from yoloship.errors import MissingExtraError
-from yoloship.extras import require
+from yoloship.extras import explain_missing_extras
 from yoloship.media.addresses import Live
 from yoloship.media.frames import Frame
 from yoloship.media.sources import File, Source, Sources, find_sources, read_batches
@@ -68,14 +68,17 @@ def _batches(sources: Sequence[Source], size: int) -> Generator[list[Frame], Non
         else:
             yield from read_batches((file.path for file in group), size)
     if live := [source for source in sources if isinstance(source, Live)]:
-        yield from require("yoloship.media.live").read_live(live)
+        with explain_missing_extras():
+            from yoloship.media.live import read_live
+        yield from read_live(live)
 
 
 def _videos(files: list[File], size: int) -> Generator[list[Frame], None, None]:
     for file in files:
         try:
-            video = require("yoloship.media.video")
+            with explain_missing_extras():
+                from yoloship.media.video import read_video
         except MissingExtraError as error:  # a stray clip must not cost a folder's photos
             yield [Frame(str(file), error=MissingExtraError(f"{file}: {error}"))]
         else:
-            yield from video.read_video(file.path, size)
+            yield from read_video(file.path, size)

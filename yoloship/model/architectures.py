@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from yoloship.artefact.foreign_defaults import default_canvas, numbered_names
 from yoloship.artefact.manifest import Canvas
+from yoloship.artefact.options import default_canvas, numbered_names
 from yoloship.errors import ModelError
 from yoloship.model import ops
 from yoloship.model.graph import INPUT, Model

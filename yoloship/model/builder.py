@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from yoloship.artefact.foreign_defaults import default_canvas
 from yoloship.artefact.manifest import Canvas, Level, Manifest
+from yoloship.artefact.options import default_canvas
 from yoloship.errors import ModelError
 from yoloship.model import ops
 from yoloship.model.graph import INPUT, Graph, Model, Node, Shape, output_shape, tensor_shapes

@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from yoloship.artefact.foreign_defaults import numbered_names
 from yoloship.artefact.manifest import BOX_FIELDS, Level
+from yoloship.artefact.options import numbered_names
 from yoloship.errors import ModelError
 from yoloship.model import ops
 from yoloship.model.builder import GraphBuilder

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from yoloship.artefact.foreign_defaults import log_default_canvas
 from yoloship.artefact.manifest import Canvas
-from yoloship.artefact.names import read_names, renamed
-from yoloship.artefact.options import NO_OPTIONS, ModelOptions
+from yoloship.artefact.options import (
+    NO_OPTIONS,
+    ModelOptions,
+    log_default_canvas,
+    read_names,
+    renamed,
+)
 from yoloship.artefact.reader import artefact_kind
 from yoloship.errors import ModelError
 from yoloship.files import PathLike
@@ -20,6 +24,8 @@ from yoloship.model.importers.side_files import with_anchors, with_names_beside
 from yoloship.model.importers.torch_weights import read_torch_weights
 from yoloship.model.importers.yolov7_yaml import read_yaml
 from yoloship.model.initialise import fill_missing_weights
+from yoloship.model.passes.fuse import fuse
+from yoloship.model.passes.rewrite import optimise
 from yoloship.model.reclass import with_classes
 
 ModelFormat = Literal[
@@ -98,6 +104,12 @@ def load_model(source: PathLike, options: ModelOptions = NO_OPTIONS) -> Model:
             "or a backbone, which can only start a training."
         )
     return _checked(model, source)
+
+
+def load_for_inference(source: PathLike, options: ModelOptions) -> Model:
+    if not has_weights(source):
+        raise ModelError(f"{source} has no weights. Train it first, or give a weight file.")
+    return optimise(fuse(load_model(source, options)))
 
 
 def load_for_training(

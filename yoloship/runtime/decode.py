@@ -62,6 +62,13 @@ def decode_all(outputs: list[Floats], manifest: Manifest) -> Floats:
     return rows
 
 
+def class_scores(table: Floats, manifest: Manifest) -> Floats:
+    """(cells, classes), from a table in the `decoded` layout."""
+    return formulas.score(
+        table[:, OBJECTNESS, None], table[:, BOX_FIELDS:], manifest.objectness_only
+    )
+
+
 def survivors_of(outputs: list[Floats], manifest: Manifest, floor: float) -> Survivors:
     if manifest.layout == "decoded":
         (table,) = outputs
@@ -88,8 +95,7 @@ def candidates_of(
         # The sigmoid keeps order, so the other classes need not pass through it.
         best = classes.argmax(axis=1)
         classes, floors = classes[np.arange(len(best)), best, None], floors[best, None]
-    if manifest.score_rule == "product":
-        scores = scores * _probabilities(classes, manifest)
+    scores = formulas.score(scores, _probabilities(classes, manifest), manifest.objectness_only)
     passed = np.flatnonzero(scores > floors)
     cell, class_id = np.divmod(passed, scores.shape[1])
     xyxy = np.array(formulas.corners(*rows[:, :4].T)).T

@@ -9,13 +9,12 @@ from typing import Any, overload
 from yoloship.artefact.manifest import Precision, Size
 from yoloship.artefact.options import ModelOptions
 from yoloship.errors import YoloshipError
-from yoloship.extras import explain_missing_extras
 from yoloship.files import PathLike
-from yoloship.runtime.backends import open_pipeline
+from yoloship.runtime.backends import open_runner
 from yoloship.runtime.detections import Detections, Settings
 from yoloship.runtime.images import CpuImage, GpuImage
 from yoloship.runtime.probe import check_probe
-from yoloship.runtime.runner import Runner
+from yoloship.runtime.runner import Runner, RunOptions
 
 log = logging.getLogger(__name__)
 
@@ -41,18 +40,17 @@ class Detector:
         manifest: PathLike | None = None,
     ) -> None:
         options = ModelOptions(size, cfg, names, anchors, manifest)
-        with explain_missing_extras():
-            pipeline = open_pipeline(model, options, device, precision)
+        runner = open_runner(model, RunOptions(device=device, precision=precision), options)
         try:
-            check_probe(pipeline, model)
+            check_probe(runner, model)
         except BaseException:
-            pipeline.close()
+            runner.close()
             raise
-        self._pipeline: Runner | None = pipeline
+        self._runner: Runner | None = runner
         self._lock = threading.Lock()
-        self.manifest, self.names = pipeline.manifest, pipeline.manifest.names
-        self.backend, self.device = pipeline.backend, pipeline.device
-        self.device_name = pipeline.device_name
+        self.manifest, self.names = runner.manifest, runner.manifest.names
+        self.backend, self.device = runner.backend, runner.device
+        self.device_name = runner.device_name
         log.info("%s: %s", model, str(self))  # a stored log record must not keep the model alive
 
     def __str__(self) -> str:
@@ -90,9 +88,9 @@ class Detector:
     def close(self) -> None:
         """Free the model and its GPU memory."""
         with self._lock:
-            pipeline, self._pipeline = self._pipeline, None
-            if pipeline is not None:
-                pipeline.close()
+            runner, self._runner = self._runner, None
+            if runner is not None:
+                runner.close()
 
     def __enter__(self) -> "Detector":
         return self
@@ -103,6 +101,6 @@ class Detector:
         self.close()
 
     def _open(self) -> Runner:
-        if self._pipeline is None:
+        if self._runner is None:
             raise YoloshipError("This Detector is closed.")
-        return self._pipeline
+        return self._runner

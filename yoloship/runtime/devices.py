@@ -5,22 +5,14 @@ import functools
 import importlib.util
 import re
 import sys
-from typing import NamedTuple
 
 from yoloship.errors import DeviceError, MissingExtraError
 from yoloship.extras import install_command
+from yoloship.runtime.gpu.interface import Gpu
 
+DRIVER_ADVICE = "Install NVIDIA's driver for CUDA 12 or later, then check it with nvidia-smi."
 # All of them, since PyTorch brings cuda.bindings along and many packages bring plain numba.
 _CUDA_MODULES = ("numba_cuda", "cuda", "cuda.bindings", "cuda.core")
-
-
-class Gpu(NamedTuple):
-    ordinal: int
-    name: str
-    capability: tuple[int, int]
-
-    def __str__(self) -> str:
-        return "{} (compute capability {}.{})".format(self.name, *self.capability)
 
 
 def driver_version() -> tuple[int, int] | None:
@@ -76,3 +68,9 @@ def choose_gpu(device: str, *, backend_has_gpu: bool = True) -> Gpu | None:
             "Check the driver with nvidia-smi."
         )
     return gpus()[ordinal]
+
+
+def placed(backend: str, has_gpu: bool) -> str:
+    """Where device `auto` puts a backend, in words."""
+    gpu = choose_gpu("auto", backend_has_gpu=has_gpu)
+    return f"{backend} on {f'cuda:{gpu.ordinal}' if gpu else 'cpu'}"

@@ -36,6 +36,11 @@ def exp_size(logit: Real, anchor: Real) -> Real:
     return exp(minimum(logit, MAX_EXPONENT)) * anchor
 
 
+def score(objectness: Real, probability: Real, objectness_only: Real) -> Real:
+    """`objectness_only` is for one-class models, whose class output was never trained."""
+    return objectness if objectness_only else objectness * probability
+
+
 def corners(x: Real, y: Real, width: Real, height: Real) -> tuple[Real, Real, Real, Real]:
     return x - width * HALF, y - height * HALF, x + width * HALF, y + height * HALF
 

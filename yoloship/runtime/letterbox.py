@@ -1,5 +1,6 @@
 """Fit an image onto the canvas, and map boxes back with the very same numbers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -10,6 +11,7 @@ from yoloship.artefact.manifest import Manifest
 from yoloship.runtime.images import Pixels
 
 PIXEL_SCALE = np.float32(1 / 255)
+Canvases = NDArray[np.uint8]  # (N, height, width, 3), BGR
 
 
 @dataclass(frozen=True)
@@ -47,16 +49,22 @@ def place(width: int, height: int, manifest: Manifest) -> Placement:
     return Placement(width, height, left, top, new_width, new_height)
 
 
-def letterbox(pixels: Pixels, manifest: Manifest, out: NDArray[np.float32]) -> Placement:
-    """Write a BGR image into `out`, (3, height, width) RGB in 0 to 1, resizing bilinearly."""
-    at = place(pixels.shape[1], pixels.shape[0], manifest)
-    resized = _resized(pixels, at)
-    bottom, right = at.top + at.height, at.left + at.width
-    pad = np.float32(manifest.pad_value) * PIXEL_SCALE
-    out[:, : at.top] = out[:, bottom:] = out[:, :, : at.left] = out[:, :, right:] = pad
-    for channel, plane in zip(out, reversed(cv2.split(resized)), strict=True):
-        np.multiply(plane, PIXEL_SCALE, out=channel[at.top : bottom, at.left : right])
-    return at
+def letterbox(images: Sequence[Pixels], manifest: Manifest) -> tuple[Canvases, list[Placement]]:
+    """Resize images bilinearly onto their canvases, and say where each one lies."""
+    canvases = np.full((len(images), *manifest.input_shape[1:], 3), manifest.pad_value, np.uint8)
+    placements = [place(pixels.shape[1], pixels.shape[0], manifest) for pixels in images]
+    for pixels, at, canvas in zip(images, placements, canvases, strict=True):
+        canvas[at.top : at.top + at.height, at.left : at.left + at.width] = _resized(pixels, at)
+    return canvases, placements
+
+
+def as_floats(canvases: Canvases) -> NDArray[np.float32]:
+    """What a model's file takes: (N, 3, height, width), RGB in 0 to 1."""
+    batch = np.empty((len(canvases), 3, *canvases.shape[1:3]), np.float32)
+    for planes, canvas in zip(batch, canvases, strict=True):
+        for plane, channel in zip(planes, reversed(cv2.split(canvas)), strict=True):
+            np.multiply(channel, PIXEL_SCALE, out=plane)
+    return batch
 
 
 def _resized(pixels: Pixels, at: Placement) -> np.ndarray:
@@ -68,13 +76,3 @@ def _resized(pixels: Pixels, at: Placement) -> np.ndarray:
         return pixels
     # By an odd factor, as from 1080p to 640, each sample falls on one pixel's centre.
     return cv2.resize(pixels[factor // 2 :: factor], size, interpolation=cv2.INTER_NEAREST_EXACT)
-
-
-def letterbox_batch(
-    images: list[Pixels], manifest: Manifest
-) -> tuple[NDArray[np.float32], list[Placement]]:
-    """The network input for some images, (N, 3, height, width), and where each one lies."""
-    batch = np.empty((len(images), *manifest.input_shape), np.float32)
-    return batch, [
-        letterbox(image, manifest, out) for image, out in zip(images, batch, strict=True)
-    ]

@@ -7,7 +7,7 @@ from yoloship.artefact.records import Norm, Probe
 from yoloship.errors import ParityError
 from yoloship.runtime.decode import Floats
 from yoloship.runtime.images import Pixels
-from yoloship.runtime.letterbox import letterbox_batch
+from yoloship.runtime.letterbox import Canvases, letterbox
 from yoloship.runtime.runner import Runner
 
 PROBE_VALUES = 128
@@ -37,8 +37,8 @@ def structured_picture(canvas: Canvas, variant: int = 0) -> Pixels:
     return (picture * 255).astype(np.uint8)
 
 
-def probe_input(manifest: Manifest) -> Floats:
-    return letterbox_batch([structured_picture(manifest.canvas)], manifest)[0]
+def probe_input(manifest: Manifest) -> Canvases:
+    return letterbox([structured_picture(manifest.canvas)], manifest)[0]
 
 
 def make_probe(outputs: list[Floats], limit: float, norm: Norm = "max") -> Probe:
@@ -49,10 +49,10 @@ def make_probe(outputs: list[Floats], limit: float, norm: Norm = "max") -> Probe
     return Probe(tuple(positions.tolist()), tuple(sampled), max(GROSS_ERROR, 2 * limit), norm)
 
 
-def check_probe(pipeline: Runner, origin: object) -> None:
-    if (record := pipeline.manifest.engine) is None:
+def check_probe(runner: Runner, origin: object) -> None:
+    if (record := runner.manifest.engine) is None:
         return
-    found = _flat([output[0] for output in pipeline.run_network(probe_input(pipeline.manifest))])
+    found = _flat([output[0] for output in runner.run_network(probe_input(runner.manifest))])
     expected = np.array(record.probe.values)
     error = relative_error(found[list(record.probe.positions)], expected, norm=record.probe.norm)
     if not error <= record.probe.limit:

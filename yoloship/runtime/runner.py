@@ -1,17 +1,39 @@
-"""The interface behind `Detector`, and its form with letterbox, decode and NMS on the CPU."""
+"""What every backend gives, and its form with letterbox, decode and NMS on the CPU."""
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol, runtime_checkable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, get_args
 
 import numpy as np
 
-from yoloship.artefact.manifest import Manifest
+from yoloship.artefact.manifest import Manifest, Precision
+from yoloship.errors import ModelError
 from yoloship.runtime.decode import Floats, Survivors, candidates_of, objectness_floor, survivors_of
 from yoloship.runtime.detections import Detections, Settings
 from yoloship.runtime.images import load_image
-from yoloship.runtime.letterbox import letterbox_batch
+from yoloship.runtime.letterbox import Canvases, as_floats, letterbox
 from yoloship.runtime.nms import nms
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Where and how to run a network."""
+
+    backend: str = "auto"
+    device: str = "auto"
+    precision: Precision | None = None  # None: the artefact's own, and FP32 for weights
+    # `tuned` is what ships. A reference is `plain`, with no rewrite or kernel of ours, or
+    # `literal`, with none of the backend's fusions either.
+    form: Literal["tuned", "plain", "literal"] = "tuned"
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, *(known := get_args(Precision))):
+            raise ModelError(f"Unknown precision '{self.precision}': use {', '.join(known)}.")
+
+
+AUTO, ON_CPU = RunOptions(), RunOptions(device="cpu")
+PLAIN, LITERAL = RunOptions(device="cpu", form="plain"), RunOptions(device="cpu", form="literal")
 
 
 class Runner(Protocol):
@@ -24,8 +46,8 @@ class Runner(Protocol):
 
     def detect(self, images: Sequence[Any], settings: Settings) -> list[Detections]: ...
 
-    def run_network(self, batch: Floats) -> list[Floats]:
-        """The network alone, on (N, 3, height, width) RGB in 0 to 1."""
+    def run_network(self, canvases: Canvases) -> list[Floats]:
+        """The network alone."""
 
     def time_stages(self, images: Sequence[Any], settings: Settings) -> dict[str, float]:
         """Seconds that each stage of one `detect` takes."""
@@ -33,31 +55,32 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
-class HostNetwork(Protocol):
-    """A network that takes and returns NumPy arrays."""
+class CpuNetwork:
+    """A network that takes and returns NumPy arrays. A backend supplies `run`."""
 
     manifest: Manifest
     backend: str
 
-    def run(self, batch: Floats) -> list[Floats]: ...
+    def prepare(self, canvases: Canvases) -> np.ndarray:
+        """The batch that `run` takes."""
+        return as_floats(canvases)
 
+    def run(self, batch: np.ndarray) -> list[Floats]:
+        raise NotImplementedError
 
-@runtime_checkable
-class SparseNetwork(HostNetwork, Protocol):
-    """One that can leave out the cells whose raw objectness is not over a floor."""
-
-    def survivors(self, batch: Floats, floor: float) -> list[Survivors]: ...
+    def survivors(self, batch: np.ndarray, floor: float) -> list[Survivors]:
+        """Each image's cells whose raw objectness is over `floor`."""
+        by_image = zip(*self.run(batch), strict=True)
+        return [survivors_of(list(maps), self.manifest, floor) for maps in by_image]
 
 
 class CpuRunner:
     device = "cpu"
     device_name = "CPU"
 
-    def __init__(self, network: HostNetwork) -> None:
+    def __init__(self, network: CpuNetwork) -> None:
         self._network = network
-        self._sparse = network if isinstance(network, SparseNetwork) else None
-        self.manifest = network.manifest
-        self.backend = network.backend
+        self.manifest, self.backend = network.manifest, network.backend
 
     def detect(self, images: Sequence[Any], settings: Settings) -> list[Detections]:
         found: list[Detections] = []
@@ -65,20 +88,21 @@ class CpuRunner:
             pass
         return found
 
-    def run_network(self, batch: Floats) -> list[Floats]:
-        return [output[: len(batch)] for output in self._network.run(self._padded(batch))]
+    def run_network(self, canvases: Canvases) -> list[Floats]:
+        outputs = self._network.run(self._prepared(canvases))
+        return [output[: len(canvases)].astype(np.float32, copy=False) for output in outputs]
 
     def time_stages(self, images: Sequence[Any], settings: Settings) -> dict[str, float]:
         return time_each(self._stages(images, settings, []))
 
     def close(self) -> None:
-        del self._network, self._sparse
+        del self._network
 
-    def _padded(self, batch: Floats) -> Floats:
-        self.manifest.batch.check(len(batch))
-        if (missing := self.manifest.batch.min - len(batch)) > 0:
-            return np.concatenate([batch, np.zeros((missing, *batch.shape[1:]), batch.dtype)])
-        return batch
+    def _prepared(self, canvases: Canvases) -> np.ndarray:
+        self.manifest.batch.check(len(canvases))
+        if (missing := self.manifest.batch.min - len(canvases)) > 0:
+            canvases = np.pad(canvases, [(0, missing), (0, 0), (0, 0), (0, 0)])
+        return self._network.prepare(canvases)
 
     def _stages(
         self, images: Sequence[Any], settings: Settings, found: list[Detections]
@@ -87,15 +111,11 @@ class CpuRunner:
         manifest = self.manifest
         floors = settings.floors(manifest)
         floor = objectness_floor(float(floors.min()), manifest)
-        batch, placements = letterbox_batch([load_image(image) for image in images], manifest)
+        canvases, placements = letterbox([load_image(image) for image in images], manifest)
+        batch = self._prepared(canvases)
         yield "letterbox"
-        if self._sparse is None:
-            by_image = zip(*self.run_network(batch), strict=True)
-            yield "network"
-            survivors = [survivors_of(list(maps), manifest, floor) for maps in by_image]
-        else:
-            survivors = self._sparse.survivors(self._padded(batch), floor)[: len(batch)]
-            yield "network"
+        survivors = self._network.survivors(batch, floor)[: len(images)]
+        yield "network"
         candidates = [candidates_of(each, manifest, floors, settings) for each in survivors]
         yield "decode"
         for boxes, at in zip(candidates, placements, strict=True):

@@ -11,9 +11,7 @@ from typing import Any
 
 import uvicorn
 
-from yoloship.artefact.manifest import Precision, Size
 from yoloship.errors import YoloshipError
-from yoloship.files import PathLike
 from yoloship.serve.access import Access
 from yoloship.serve.app import create_app
 from yoloship.serve.connection import Connection
@@ -37,21 +35,16 @@ def serve(
     max_queue: int = Limits.max_queue,
     max_body_mb: float = Limits.max_body_mb,
     max_megapixels: float = Limits.max_megapixels,
-    device: str = "auto",
-    precision: Precision | None = None,
-    size: Size | None = None,
-    cfg: PathLike | None = None,
-    names: PathLike | None = None,
-    anchors: PathLike | None = None,
-    manifest: PathLike | None = None,
+    **model_options: Any,
 ) -> None:
     """Serve models until Ctrl+C or SIGTERM, then finish the accepted requests and return.
 
     `models` is a file, several (each `FILE` or `NAME=FILE`), or a mapping from names to files or
     open `Detector`s. A host other than loopback needs `api_key` (default: $YOLOSHIP_API_KEY) or
-    `no_auth`.
+    `no_auth`. `model_options` go to `Detector`.
     """
     arguments = dict(locals())
+    arguments |= arguments.pop("model_options")
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             # SIGINT too, which a shell's background job inherits as ignored.
@@ -76,7 +69,7 @@ def serving(
     max_queue: int = Limits.max_queue,
     max_body_mb: float = Limits.max_body_mb,
     max_megapixels: float = Limits.max_megapixels,
-    **detector_options: Any,
+    **model_options: Any,
 ) -> Iterator[str]:
     """`serve` in the background while the block runs; yields its URL. Port 0 picks a free one."""
     limits = Limits(max_queue, max_body_mb, max_megapixels)
@@ -84,7 +77,7 @@ def serving(
     access = Access(address[0], api_key, no_auth)
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(family, address))
-        service = Service(open_models(models, detector_options, stack), limits)
+        service = Service(open_models(models, model_options, stack), limits)
         stack.callback(service.close)
         stack.enter_context(_running(Gate(create_app(service), access, service.metrics), listener))
         shown = f"[{address[0]}]" if family == socket.AF_INET6 else address[0]

@@ -1,24 +1,25 @@
 """A request's thresholds, from its query string or its v2 parameters."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
+
+import msgspec
 
 from yoloship.artefact.manifest import Manifest
 from yoloship.errors import YoloshipError
 from yoloship.runtime.detections import Settings
 from yoloship.serve.limits import MAX_BOXES, MAX_CLASS_ENTRIES, RefusalError
 
-# Name: JSON schema type, and what the API reference says of it.
-THRESHOLDS = {
-    "conf": ("number", "Keep scores over this, 0 to 1."),
-    "iou": ("number", "Suppress boxes of a class that overlap more, 0 to 1."),
-    "classes": ("string", "Report only these names or ids: `person,car`."),
-    "class_conf": ("string", "Some classes' own `conf`: `person:0.6,car:0.3`."),
-    "agnostic": ("boolean", "Let boxes suppress each other whatever their classes."),
-    "max_detections": ("integer", f"The most boxes in one image, 1 to {MAX_BOXES:,}."),
+# Name: its type, and what the API reference says of it.
+THRESHOLDS: dict[str, tuple[type, str]] = {
+    "conf": (float, "Keep scores over this, 0 to 1."),
+    "iou": (float, "Suppress boxes of a class that overlap more, 0 to 1."),
+    "classes": (str, "Report only these names or ids: `person,car`."),
+    "class_conf": (str, "Some classes' own `conf`: `person:0.6,car:0.3`."),
+    "agnostic": (bool, "Let boxes suppress each other whatever their classes."),
+    "max_detections": (int, f"The most boxes in one image, 1 to {MAX_BOXES:,}."),
 }
-_FLAGS = {"true": True, "1": True, "false": False, "0": False}
 
 
 def read_settings(given: Iterable[tuple[str, Any]], manifest: Manifest) -> Settings:
@@ -28,8 +29,8 @@ def read_settings(given: Iterable[tuple[str, Any]], manifest: Manifest) -> Setti
         if name not in THRESHOLDS:
             raise RefusalError(400, f"Unknown parameter '{name}': use {', '.join(THRESHOLDS)}.")
         try:
-            parsed = _PARSERS[name](value)
-        except (ValueError, KeyError):
+            parsed = _parse(name, value)
+        except (ValueError, msgspec.ValidationError):
             raise RefusalError(400, f"Cannot read {name}. {THRESHOLDS[name][1]}") from None
         if isinstance(parsed, list):
             parsed = fields.get(name, []) + parsed
@@ -46,8 +47,12 @@ def read_settings(given: Iterable[tuple[str, Any]], manifest: Manifest) -> Setti
     return settings
 
 
-def _number(value: Any) -> float:
-    return float(str(value))
+def _parse(name: str, value: Any) -> Any:
+    kind = THRESHOLDS[name][0]
+    if kind is str:
+        return _classes(value) if name == "classes" else _class_conf(value)
+    # msgspec reads JSON's numbers only, and people type `.5`.
+    return msgspec.convert(value, bool, strict=False) if kind is bool else kind(str(value))
 
 
 def _entries(value: Any) -> list[Any]:
@@ -60,17 +65,7 @@ def _classes(value: Any) -> list[str | int]:
 
 def _class_conf(value: Any) -> list[tuple[str, float]]:
     if isinstance(value, dict):
-        return [(key, _number(conf)) for key, conf in value.items()]
+        return [(key, float(str(conf))) for key, conf in value.items()]
     # At the last separator, since a class's name may hold one too.
     pairs = [re.split(r"[:=](?=[^:=]*$)", str(entry)) for entry in _entries(value)]
-    return [(key, _number(conf)) for key, conf in pairs]
-
-
-_PARSERS: dict[str, Callable[[Any], Any]] = {
-    "conf": _number,
-    "iou": _number,
-    "classes": _classes,
-    "class_conf": _class_conf,
-    "agnostic": lambda value: _FLAGS[str(value).lower()],
-    "max_detections": lambda value: int(str(value)),
-}
+    return [(key, float(str(conf))) for key, conf in pairs]

@@ -3,8 +3,7 @@
 import csv
 import io
 import json
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -12,31 +11,31 @@ import numpy as np
 import yaml
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from PIL import Image
 
 from yoloship.data.metrics import RECALLS, Metrics
 from yoloship.data.records import Split
+from yoloship.data.sheet import contact_sheet
 from yoloship.files import staged, write_atomically
-from yoloship.media.draw import draw, save_picture
+from yoloship.media.draw import save_picture
 from yoloship.runtime.detections import Detections
 from yoloship.runtime.images import Pixels, load_image
+from yoloship.text import table
 from yoloship.train import folder
 from yoloship.train.batches import Batch
 from yoloship.train.folder import Epoch, RunRecord
 from yoloship.train.validate import Validation
 
-TILE = 512  # pixels on the long side of each image of a sheet
 MAX_TILES = 9
 MAX_LEGEND = 20  # classes; more are drawn grey, without names
 MAX_MATRIX = 40  # classes in the confusion picture: the commonest
 
 
 def write_log(out: Path, record: RunRecord) -> None:
-    table = io.StringIO()
+    text = io.StringIO()
     rows = [msgspec.structs.astuple(row) for row in record.history]
     cells = [[f"{value:.6g}" if value is not None else "" for value in row] for row in rows]
-    csv.writer(table, lineterminator="\n").writerows([Epoch.__struct_fields__, *cells])
-    write_atomically(out / folder.METRICS, table.getvalue().encode())
+    csv.writer(text, lineterminator="\n").writerows([Epoch.__struct_fields__, *cells])
+    write_atomically(out / folder.METRICS, text.getvalue().encode())
     recipe = yaml.safe_dump(msgspec.to_builtins(record.plan.recipe), sort_keys=False)
     write_atomically(out / folder.RECIPE, recipe.encode())
 
@@ -53,23 +52,18 @@ def write_results(
         _save(_curves(record.history), out / folder.CURVES)
         _save(_pr_curves(metrics), out / folder.PR_CURVES)
         _save(_confusion(metrics), out / folder.CONFUSION)
-    tiles = [
-        _tile(load_image(split.samples[index].path), found[found.score > metrics.best_f1.conf])
+    predictions = (
+        (load_image(split.samples[index].path), found[found.score > metrics.best_f1.conf])
         for index, found in best.examples.items()
-    ]
-    save_picture(_sheet(tiles), out / folder.PREDICTIONS)
-    save_picture(_sheet(_labelled_tiles(first_batch, split.names)), out / folder.FIRST_BATCH)
+    )
+    save_picture(contact_sheet(predictions, scores=True), out / folder.PREDICTIONS)
+    labelled = contact_sheet(_labelled(first_batch, split.names), scores=False)
+    save_picture(labelled, out / folder.FIRST_BATCH)
 
 
 def class_table(metrics: Metrics) -> str:
-    width = max(5, *(len(name) for name in metrics.names))
-    lines = [f"{'class':<{width}}  objects     AP   AP50"]
-    lines += [
-        f"{row.name:<{width}}  {row.objects:>7,}  {row.ap:.3f}  {row.ap50:.3f}"
-        for row in metrics.per_class
-        if row.ap is not None
-    ]
-    return "\n".join(lines)
+    rows = [(row.name, row.objects, row.ap, row.ap50) for row in metrics.per_class if row.objects]
+    return table(["class", "objects", "AP", "AP50"], rows)
 
 
 def _curves(history: Sequence[Epoch]) -> Figure:
@@ -134,8 +128,7 @@ def _save(figure: Figure, path: Path) -> None:
         figure.savefig(temporary, dpi=100)
 
 
-def _labelled_tiles(batch: Batch, names: tuple[str, ...]) -> list[Image.Image]:
-    tiles = []
+def _labelled(batch: Batch, names: tuple[str, ...]) -> Iterator[tuple[Pixels, Detections]]:
     for number, image in enumerate(batch.images[:MAX_TILES].numpy()):
         rows, size = batch.targets[batch.targets[:, 0] == number], image.shape[1::-1]
         xyxy = np.hstack([rows[:, 2:4] - rows[:, 4:] / 2, rows[:, 2:4] + rows[:, 4:] / 2]) * (
@@ -144,23 +137,4 @@ def _labelled_tiles(batch: Batch, names: tuple[str, ...]) -> list[Image.Image]:
         labels = Detections(
             xyxy, np.ones_like(rows[:, 0]), rows[:, 1].astype(np.int32), names, *size
         )
-        tiles.append(_tile(image[..., ::-1], labels, scores=False))
-    return tiles
-
-
-def _tile(pixels: Pixels, found: Detections, scores: bool = True) -> Image.Image:
-    """Resize first and draw after, so that labels are readable at any image size."""
-    scale = TILE / max(pixels.shape[:2])
-    size = max(1, round(found.width * scale)), max(1, round(found.height * scale))
-    resized = np.asarray(Image.fromarray(pixels).resize(size))
-    scaled = Detections(found.xyxy * scale, found.score, found.class_id, found.names, *size)
-    return draw(resized, scaled, scores=scores)
-
-
-def _sheet(tiles: Sequence[Image.Image]) -> Image.Image:
-    columns = math.ceil(math.sqrt(len(tiles)))
-    width, height = (max(sides) + 4 for sides in zip(*(tile.size for tile in tiles), strict=True))
-    sheet = Image.new("RGB", (columns * width, math.ceil(len(tiles) / columns) * height), "white")
-    for number, tile in enumerate(tiles):
-        sheet.paste(tile, (number % columns * width + 2, number // columns * height + 2))
-    return sheet
+        yield image[..., ::-1], labels

@@ -1,20 +1,18 @@
 """Score a model through the runtime, so that training logs the AP that `yoloship eval` gives."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 
-from yoloship.data.metrics import Evaluator, Metrics
-from yoloship.data.records import Split
-from yoloship.model.backends.pytorch import TorchNetwork
+from yoloship.data.metrics import Metrics
+from yoloship.data.records import Split, spread
+from yoloship.data.scoring import detect_files, score
 from yoloship.model.graph import Model
 from yoloship.model.passes.fuse import fuse
-from yoloship.runtime.detections import Detections, Settings
-from yoloship.runtime.images import load_image
-from yoloship.runtime.runner import CpuRunner
+from yoloship.runtime.backends import open_runner
+from yoloship.runtime.detections import Detections
+from yoloship.runtime.runner import RunOptions
 
-BATCH = 8
 EXAMPLES = 9
 
 
@@ -24,16 +22,7 @@ class Validation(NamedTuple):
 
 
 def validate(model: Model, split: Split, device: torch.device) -> Validation:
-    pipeline = CpuRunner(TorchNetwork(fuse(model), device))
-    settings, evaluator = Settings.for_evaluation(model.manifest), Evaluator(split)
-    shown = {number * len(split.samples) // EXAMPLES for number in range(EXAMPLES)}
-    examples = {}
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for start in range(0, len(split.samples), BATCH):
-            paths = [sample.path for sample in split.samples[start : start + BATCH]]
-            images = list(pool.map(load_image, paths))
-            for index, found in enumerate(pipeline.detect(images, settings), start):
-                evaluator.add(index, found)
-                if index in shown:
-                    examples[index] = found
-    return Validation(evaluator.result(), examples)
+    # Plain, since training needs no CUDA extra, and tuning would start anew for each epoch.
+    runner = open_runner(fuse(model), RunOptions(device=str(device), form="plain"))
+    found = list(detect_files(runner, split.paths))
+    return Validation(score(split, found), dict(spread(list(enumerate(found)), EXAMPLES)))

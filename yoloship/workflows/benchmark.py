@@ -3,6 +3,7 @@
 import logging
 import tempfile
 import time
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,17 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from yoloship.artefact.manifest import Canvas, Precision
+from yoloship.artefact.manifest import Canvas
 from yoloship.artefact.options import ModelOptions
 from yoloship.artefact.reader import artefact_kind
 from yoloship.errors import ModelError, YoloshipError
-from yoloship.extras import require
+from yoloship.extras import explain_missing_extras
 from yoloship.files import PathLike
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.detector import Detector
 from yoloship.runtime.images import load_image
 from yoloship.runtime.probe import structured_picture
+from yoloship.text import table
 
 DEFAULT_FRAME = Canvas(1920, 1080)
 WARM_UP_RUNS = 5
@@ -63,10 +65,8 @@ class BenchReport(Struct, frozen=True):
                 f"{self.backend} on {self.device}, {self.precision}, size {self.size}, batch "
                 f"{self.batch}, {self.frame} frame with {self.detections} boxes over "
                 f"{self.conf:g}, {self.runs} runs",
-                f"{'ms':<12}{'p50':>10}{'p90':>10}{'p99':>10}",
-                *(
-                    f"{name:<12}{t.p50:>10.3f}{t.p90:>10.3f}{t.p99:>10.3f}"
-                    for name, t in rows.items()
+                table(
+                    ["ms", "p50", "p90", "p99"], [(n, t.p50, t.p90, t.p99) for n, t in rows.items()]
                 ),
                 f"{self.images_per_second:.1f} images a second",
             ]
@@ -122,17 +122,19 @@ def bench(
     )
 
 
-def _open(
-    model: PathLike, device: str = "auto", precision: Precision | None = None, **options: Any
-) -> Detector:
+@explain_missing_extras()
+def _open(model: PathLike, **options: Any) -> Detector:
     """`Detector` refuses a network without weights, whose speed is still worth knowing."""
-    if artefact_kind(model) != "graph" or require("yoloship.model.load").has_weights(model):
-        return Detector(model, device=device, precision=precision, **options)
+    if artefact_kind(model) != "graph":
+        return Detector(model, **options)
     from yoloship.model.checkpoint import save_checkpoint
-    from yoloship.model.load import load_model
+    from yoloship.model.load import has_weights, load_model
 
+    if has_weights(model):
+        return Detector(model, **options)
     log.warning("%s has no weights: it gets random ones, so decode and NMS are not typical.", model)
+    of_file = {field.name: options.pop(field.name, None) for field in fields(ModelOptions)}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "random.safetensors")
-        save_checkpoint(load_model(model, ModelOptions(**options)), path)
-        return Detector(path, device=device, precision=precision)
+        save_checkpoint(load_model(model, ModelOptions(**of_file)), path)
+        return Detector(path, **options)

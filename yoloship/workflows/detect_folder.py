@@ -61,7 +61,7 @@ def name_sources(sources: Sequence[Source]) -> dict[str, Names]:
     for source in sources:
         name = str(source)
         for copy in count(1):
-            own = Names(source, plain[name], natural[name] + f"-{copy}" * (copy > 1))
+            own = Names(source, plain[name], natural[name] + (f"-{copy}" if copy > 1 else ""))
             key = own.stem.casefold()
             others = key in taken or (copy > 1 and key in reserved)
             if not others and (own.is_still or key not in parents):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from yoloship.extras import require
+from yoloship.extras import explain_missing_extras
 from yoloship.media.draw import annotate, draw, save_picture
 from yoloship.media.sources import DECODERS, File
 from yoloship.media.stream import Result
@@ -114,13 +114,14 @@ def _drawings(folder: OutputFolder, _: Sequence[str]) -> Iterator[Write]:
             folder.record(name)
 
         def start(names: Names) -> Any:
+            with explain_missing_extras():
+                from yoloship.media.writer import VideoWriter
             current_file.close()
             file = names.source.path if isinstance(names.source, File) else None
             owner = current_file if file else stack
             path = owner.enter_context(folder.staged(names.drawing))
             owner.callback(videos.pop, names.stem, None)
-            writer = require("yoloship.media.writer").VideoWriter(path, file)
-            return owner.enter_context(closing(writer))
+            return owner.enter_context(closing(VideoWriter(path, file)))
 
         def write(result: Result, found: Detections, names: Names) -> None:
             assert result.pixels is not None

@@ -7,10 +7,11 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from packaging.version import Version
 
 from yoloship import __version__
 from yoloship.errors import DeviceError, MissingExtraError
-from yoloship.export.tensorrt import can_run, choose_builder
+from yoloship.export.tensorrt import choose_builder
 from yoloship.extras import install_command, require
 from yoloship.runtime import devices
 from yoloship.runtime.backends import BACKENDS
@@ -20,11 +21,8 @@ from yoloship.workflows.installation import (
     Extra,
     installed_version,
     read_extras,
-    release,
     safe_install_command,
 )
-
-_DRIVER_ADVICE = "Install NVIDIA's driver for CUDA 12 or later, then check it with nvidia-smi."
 
 
 class Job(Struct, frozen=True):
@@ -74,9 +72,9 @@ def doctor() -> Diagnosis:
     """Examine this Python environment and this machine. It changes nothing."""
     driver = devices.driver_version()
     jobs = {
-        "onnx": _attempt(_run_onnx),
-        "weights": _attempt(_run_weights),
-        "engine": _attempt(_run_engine),
+        "onnx": _attempt(_describe, "onnxruntime"),
+        "weights": _attempt(_describe, "pytorch"),
+        "engine": _attempt(_describe, "tensorrt"),
         "engine build": _attempt(lambda: str(choose_builder())),
     }
     found = _attempt(lambda: "\n".join(f"cuda:{gpu.ordinal} {gpu}" for gpu in devices.gpus()))
@@ -104,29 +102,8 @@ def _attempt(step: Callable[..., object], *arguments: object) -> Job:
         return Job(problem=f"A package is broken ({error!r}). Run pip check, and reinstall it.")
 
 
-def _run_onnx() -> str:
-    backend = require(BACKENDS["onnx"])
-    has_cuda = backend.CUDA_PROVIDER in backend.onnxruntime.get_available_providers()
-    return _placed(f"onnxruntime {backend.onnxruntime.__version__}", has_cuda)
-
-
-def _run_weights() -> str:
-    torch = require(BACKENDS["graph"]).torch
-    return _placed(f"pytorch {torch.__version__}", torch.cuda.is_available())
-
-
-def _run_engine() -> str:
-    if devices.driver_version() is None:
-        raise DeviceError(f"An engine needs an NVIDIA GPU. {_DRIVER_ADVICE}")
-    gpu = devices.choose_gpu("cuda")
-    if not (usable := [flavour for flavour in installed_flavours() if can_run(flavour, gpu)]):
-        raise MissingExtraError(f"No TensorRT here targets {gpu}. Run {install_command('trt')}.")
-    return _placed(" or ".join(str(load_tensorrt(flavour)) for flavour in usable), True)
-
-
-def _placed(backend: str, has_gpu: bool) -> str:
-    gpu = devices.choose_gpu("auto", backend_has_gpu=has_gpu)
-    return f"{backend} on {f'cuda:{gpu.ordinal}' if gpu else 'cpu'}"
+def _describe(backend: str) -> str:
+    return str(require(BACKENDS[backend].module).describe())
 
 
 def _conflicts() -> Iterator[str]:
@@ -144,10 +121,10 @@ def _idle_gpu(driver: tuple[int, int] | None, found: bool, jobs: dict[str, Job])
         return
     install = install_command(devices.cuda_extra())
     if driver < (12, 0):
-        yield f"The NVIDIA driver is too old. {_DRIVER_ADVICE}"
+        yield f"The NVIDIA driver is too old. {devices.DRIVER_ADVICE}"
     elif not devices.has_cuda_extra():
         yield f"There is an NVIDIA driver, but no GPU is used without CUDA packages. Run {install}."
-    elif release(installed_version("cuda-bindings") or "")[:1] > driver[:1]:
+    elif Version(installed_version("cuda-bindings") or "0").major > driver[0]:
         yield f"The CUDA packages are newer than the driver. Run {install}."
     elif not found:
         yield "The driver finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."

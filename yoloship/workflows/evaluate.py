@@ -4,13 +4,11 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from tqdm import tqdm
-
 from yoloship.data.classes import match_classes
 from yoloship.data.load import open_dataset
-from yoloship.data.metrics import Evaluator, Metrics
+from yoloship.data.metrics import Metrics
+from yoloship.data.scoring import detect_files, score
 from yoloship.files import PathLike
-from yoloship.media.sources import read_batches
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.detector import Detector
 
@@ -47,22 +45,7 @@ def evaluate(
             ),
         )
         data_class = match_classes(detector.names, labelled.names)
-        evaluator = Evaluator(labelled)
-        paths = tqdm(
-            [sample.path for sample in labelled.samples], "eval", leave=False, disable=None
-        )
-        index = 0
-        for frames in read_batches(paths, detector.manifest.batch.max):
-            for frame in frames:
-                if frame.error:  # scoring the rest would give a figure that compares with nothing
-                    raise frame.error
-            pictures = [frame.pixels for frame in frames if frame.pixels is not None]
-            for found in detector.detect(pictures, settings):
-                evaluator.add(
-                    index, replace(found, class_id=data_class[found.class_id], names=labelled.names)
-                )
-                index += 1
-    return evaluator.result()
+        return score(labelled, detect_files(detector, labelled.paths, settings), data_class)
 
 
 eval = evaluate

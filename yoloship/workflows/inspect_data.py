@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from yoloship.artefact.foreign_defaults import default_canvas
 from yoloship.artefact.manifest import Canvas, Size
+from yoloship.artefact.options import default_canvas
 from yoloship.data.anchors import GOOD_COVERAGE, anchor_coverage, box_sizes, fit_anchors
 from yoloship.data.dataset import shared_images
 from yoloship.data.faults import Fault, summarise
@@ -19,7 +19,7 @@ from yoloship.files import PathLike
 from yoloship.media.draw import save_picture
 from yoloship.model.architectures import P5_ANCHORS, TINY_ANCHORS
 from yoloship.runtime.images import IMAGE_SUFFIXES
-from yoloship.workflows.inspect_text import printable, table
+from yoloship.text import printable, table
 
 PERCENTILES = (0, 5, 50, 95, 100)
 BUILT_IN_ANCHORS = {"yolov7-tiny": TINY_ANCHORS, "yolov7": P5_ANCHORS}
@@ -79,6 +79,7 @@ class DataReport:
         }
 
     def __str__(self) -> str:
+        shared = self.shared_images
         counts = ("images", "backgrounds", "boxes", "crowds", "difficult")
         by_split = [[name, *(getattr(s, c) for c in counts)] for name, s in self.splits.items()]
         columns = [summary.boxes_by_class for summary in self.splits.values()]
@@ -88,7 +89,7 @@ class DataReport:
             table(["split", *counts], by_split),
             table(["class", *self.splits], by_class),
             _describe_boxes(self.boxes) if self.boxes else "",
-            f"{self.shared_images:,} images are in both train and val." * bool(self.shared_images),
+            f"{shared:,} images are in both train and val." if shared else "",
             _describe_faults(self.faults),
             f"Labelled samples: {self.sheet}" if self.sheet else "--out draws labelled samples.",
         ]

@@ -5,23 +5,20 @@ import textwrap
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from yoloship.artefact.manifest import Manifest
 from yoloship.artefact.options import NO_OPTIONS, ModelOptions
-from yoloship.artefact.reader import artefact_kind, open_onnx, read_manifest
+from yoloship.artefact.reader import OnnxModel, artefact_kind, open_onnx, read_manifest
 from yoloship.errors import ModelError
-from yoloship.extras import require
+from yoloship.extras import explain_missing_extras
 from yoloship.files import PathLike
-from yoloship.model.graph import Model, count_parameters, infer_shapes, multiply_adds, tensor_shapes
+from yoloship.model.graph import count_parameters, infer_shapes, multiply_adds, tensor_shapes
 from yoloship.model.importers.darknet_sections import parse_sections
 from yoloship.model.passes.fuse import fuse
-from yoloship.workflows.inspect_text import printable
-
-if TYPE_CHECKING:
-    import onnx
+from yoloship.text import printable, table
 
 MAX_LISTED_NAMES = 100
 
@@ -78,13 +75,11 @@ class ModelReport:
             for label, value in self._facts()
         ]
         if self.list_layers and self.layers:
-            width = max(len(layer.name) for layer in self.layers)
-            lines += ["", f"{'layer':<{width}}  {'operator':<12} {'result':>14} parameters  inputs"]
-            lines += [
-                f"{name:<{width}}  {operator:<12} {'x'.join(map(str, shape)):>14} "
-                f"{parameters:>10,}  {', '.join(inputs)}"
+            rows = [
+                (name, operator, "x".join(map(str, shape)), parameters, ", ".join(inputs))
                 for name, operator, inputs, shape, parameters in self.layers
             ]
+            lines += ["", table(["layer", "operator", "result", "parameters", "inputs"], rows)]
         return printable("\n".join(lines))
 
     def _facts(self) -> list[tuple[str, str]]:
@@ -128,15 +123,16 @@ def inspect_model(
     if kind == "engine":
         report = ModelReport(str(source), "TensorRT engine", read_manifest(source, options))
     elif kind == "onnx":
-        report = _onnx_report(str(source), *open_onnx(Path(source), options))
+        report = _onnx_report(str(source), open_onnx(Path(source), options))
     else:
         report = _graph_report(source, options)
     return replace(report, list_layers=layers)
 
 
 def _graph_report(source: PathLike, options: ModelOptions) -> ModelReport:
-    load = require("yoloship.model.load")
-    model: Model = load.load_model(source, options)
+    with explain_missing_extras():
+        from yoloship.model import load
+    model = load.load_model(source, options)
     fused, shapes = fuse(model), infer_shapes(model.graph, model.manifest.canvas)
     layers = []
     for node in model.graph.nodes:
@@ -174,27 +170,24 @@ def _darknet_notes(cfg: str) -> list[str]:
     return notes
 
 
-def _onnx_report(source: str, proto: "onnx.ModelProto", manifest: Manifest) -> ModelReport:
-    import onnx
+def _onnx_report(source: str, model: OnnxModel) -> ModelReport:
+    from onnx.shape_inference import InferenceError
 
+    from yoloship.artefact.onnx_graph import QDQ, OnnxView
+
+    view, graph, manifest = OnnxView(model.proto), model.proto.graph, model.manifest
     try:
-        graph = onnx.shape_inference.infer_shapes(proto, data_prop=True).graph
-    except (onnx.shape_inference.InferenceError, ValueError) as error:
+        shapes = {name: view.shape(name) for name in view.producer}
+    except (InferenceError, ValueError) as error:
         raise ModelError(f"{source}: damaged: {str(error)[:200]}") from error
-    shapes = {
-        value.name: tuple(axis.dim_value for axis in value.type.tensor_type.shape.dim[1:])
-        for value in (*graph.value_info, *graph.output)
-    }
-    sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
+    sizes = {name: math.prod(tensor.dims) for name, tensor in view.constants.items()}
     layers, cells_known, multiply_add_count = [], True, 0
     for node in graph.node:
         if node.op_type == "Constant":
             continue
         name = node.output[0] if node.output else node.name
         # Weights may reach a convolution through a cast or a quantisation pair.
-        if node.op_type in ("Cast", "Identity", "QuantizeLinear", "DequantizeLinear") and (
-            node.input and node.input[0] in sizes
-        ):
+        if node.op_type in ("Cast", "Identity", *QDQ) and (node.input and node.input[0] in sizes):
             sizes[name] = sizes[node.input[0]]
             continue
         shape = shapes.get(name, ())

@@ -1,16 +1,15 @@
 """Which of yoloship's extras are installed, by the package's own metadata."""
 
-import re
 from importlib import metadata
 
 from msgspec import Struct
+from packaging.requirements import Requirement
 
 from yoloship.extras import install_command
 from yoloship.runtime.devices import cuda_extra
 
 ONNX_RUNTIMES = {"cpu": "onnxruntime", "ort-gpu": "onnxruntime-gpu"}  # by extra
 _DEVELOPMENT_EXTRAS = ("bench", "lint", "test")
-_REQUIREMENT = re.compile(r"(?P<name>[\w.-]+)(?P<rest>.*)extra == .(?P<extra>[\w.-]+)")
 
 
 class Extra(Struct, frozen=True):
@@ -37,28 +36,22 @@ def safe_install_command(extra: str) -> str:
 
 def read_extras() -> dict[str, Extra]:
     """Empty for a source folder that was never installed."""
-    lines = metadata.requires("yoloship") if installed_version("yoloship") else None
+    if not installed_version("yoloship"):
+        return {}
+    requirements = [Requirement(line) for line in metadata.requires("yoloship") or ()]
     skipped = {*_DEVELOPMENT_EXTRAS, "cuda", "cuda12"} - {cuda_extra()}
-    bounds: dict[str, dict[str, str]] = {}
-    for match in filter(None, map(_REQUIREMENT.match, lines or ())):
-        if match["extra"] not in skipped and match["name"] != "yoloship":
-            bounds.setdefault(match["extra"], {})[match["name"]] = match["rest"].partition(";")[0]
     extras = {}
-    for extra, wanted in bounds.items():
+    for extra in sorted(set(metadata.metadata("yoloship").get_all("Provides-Extra", [])) - skipped):
+        wanted = {
+            each.name: each.specifier
+            for each in requirements
+            if each.name != "yoloship" and each.marker and each.marker.evaluate({"extra": extra})
+        }
         versions = {name: installed_version(name) for name in wanted}
-        unmet = tuple(name for name in wanted if not _satisfies(versions[name], wanted[name]))
+        unmet = tuple(
+            name
+            for name, version in versions.items()
+            if version is None or not wanted[name].contains(version, prereleases=True)
+        )
         extras[extra] = Extra(versions, unmet, safe_install_command(extra))
     return extras
-
-
-def release(version: str) -> tuple[int, ...]:
-    """(2, 13, 0) for 2.13.0+cpu."""
-    return tuple(map(int, re.findall(r"\d+", re.split(r"[^\d.]", version)[0])))
-
-
-def _satisfies(version: str | None, bounds: str) -> bool:
-    """Our metadata uses only >= and <, and a bare install has no `packaging` to read them."""
-    return version is not None and all(
-        (release(version) >= release(bound)) == (relation == ">=")
-        for relation, bound in re.findall(r"(>=|<)\s*([\d.]+)", bounds)
-    )

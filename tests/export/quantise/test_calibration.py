@@ -5,21 +5,21 @@ import msgspec
 import numpy as np
 import pytest
 
+from tests.support import letterbox_batch
 from tests.train.shapes import write_shapes
 from yoloship.artefact.manifest import Canvas
+from yoloship.artefact.onnx_session import open_session
 from yoloship.artefact.reader import open_onnx
 from yoloship.errors import DataError
 from yoloship.export.quantise import calibration
 from yoloship.export.quantise.calibration import calibrate
 from yoloship.export.quantise.plan import float_network
 from yoloship.export.quantise.samples import choose_samples
-from yoloship.runtime.backends.onnx_runtime import open_session
 from yoloship.runtime.images import load_image
-from yoloship.runtime.letterbox import letterbox_batch
 
 
 def calibrated(path, images, edit=lambda proto: None, **changes):
-    proto, manifest = open_onnx(path)
+    proto, manifest, _ = open_onnx(path)
     edit(proto)
     manifest = msgspec.structs.replace(manifest, **changes)
     return calibrate(float_network(proto, manifest), manifest, images)
@@ -31,7 +31,7 @@ def nudge_one_weight(proto):
 
 
 def test_calibration_sees_images_as_inference_does(float_onnx, photos):
-    proto, manifest = open_onnx(float_onnx)
+    proto, manifest, _ = open_onnx(float_onnx)
     stem = proto.graph.node[0].output[0]
     proto.graph.output.add(name=stem)
     batch = letterbox_batch([load_image(photos / "0.png")], manifest)[0]

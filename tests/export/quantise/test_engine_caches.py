@@ -4,9 +4,7 @@ import onnx
 import pytest
 
 from tests.export.quantise.test_calibration import nudge_one_weight
-from yoloship.export import commit as proved
-from yoloship.export import export
-from yoloship.export import tensorrt as engine
+from yoloship.export import export, tensorrt
 from yoloship.runtime.devices import Gpu
 
 
@@ -19,7 +17,7 @@ def builds(monkeypatch):
         plans.append(f"plan {len(plans)}".encode())
         return plans[-1]
 
-    monkeypatch.setattr(proved, "build_plan", build)
+    monkeypatch.setattr(tensorrt, "build_plan", build)
     return plans
 
 
@@ -34,9 +32,9 @@ def test_an_engine_is_reused_until_any_input_changes(float_onnx, builds, tmp_pat
     nudge_one_weight(proto)
     onnx.save(proto, source)
     assert plan() == plan() == b"plan 1"
-    monkeypatch.setattr(engine.choose_builder(), "version", "1.99")
+    monkeypatch.setattr(tensorrt.choose_builder(), "version", "1.99")
     assert plan() == b"plan 2"
-    monkeypatch.setattr(engine, "RTX_TARGETS", "another GPU")
+    monkeypatch.setattr(tensorrt, "RTX_TARGETS", "another GPU")
     assert plan() == b"plan 3"
     out.write_bytes(b"truncated")
     assert plan() == b"plan 4"
@@ -63,8 +61,8 @@ class Classic(str):
 
 def test_kernel_timings_are_kept_for_one_gpu_and_one_tensorrt(cache, monkeypatch):
     def timings_at_start(version, gpu):
-        monkeypatch.setattr(engine, "first_gpu", lambda: Gpu(0, gpu, (8, 9)))
-        with engine.timing_cache(Classic(version), config := Config()):
+        monkeypatch.setattr(tensorrt, "first_gpu", lambda: Gpu(0, gpu, (8, 9)))
+        with tensorrt.timing_cache(Classic(version), config := Config()):
             return config.started_with
 
     assert [timings_at_start("10.3", "L4") for _ in range(3)] == [b"", b"+", b"++"]

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
+from benchmarks.ours import export_ungated
 from tests.model.test_foreign_onnx import DECODE, write_onnx
 from tests.train.shapes import write_shapes
 from yoloship import Detector
@@ -16,7 +17,6 @@ from yoloship.artefact.onnx_file import set_metadata
 from yoloship.artefact.reader import read_manifest
 from yoloship.errors import DataError, ModelError, ParityError
 from yoloship.export import export, parity
-from yoloship.export.quantise.ungated import export_ungated
 from yoloship.model.checkpoint import save_checkpoint
 from yoloship.model.load import load_model
 

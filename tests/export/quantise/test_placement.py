@@ -4,12 +4,13 @@ import pytest
 from onnx import numpy_helper
 
 from tests.export.quantise.graphs import kernels, network_of
+from yoloship.artefact.onnx_graph import COPIES
 from yoloship.export.quantise.calibration import calibrate
-from yoloship.export.quantise.plan import Candidate
+from yoloship.export.quantise.plan import QuantisationPlan
 from yoloship.export.quantise.qdq import dequantised
-from yoloship.export.quantise.topology import COPIES
-from yoloship.runtime.backends.onnx_runtime import CpuNetwork
+from yoloship.runtime.backends import open_runner
 from yoloship.runtime.probe import probe_input, relative_error
+from yoloship.runtime.runner import LITERAL, PLAIN
 
 ARCHITECTURES = ("yolov7-tiny", "yolov7", "residual")
 FORMS = (("int8", "cpu"), ("int8", "tensorrt"), ("fp8", "tensorrt"))
@@ -20,7 +21,8 @@ def quantise(photos, checkpoint):
     def run(architecture, precision="int8", target="cpu", float_layers=()):
         network, manifest = network_of(architecture, checkpoint.parent)
         calibration = calibrate(network, manifest, sorted(photos.iterdir())[:2])
-        return network, Candidate(network, manifest, calibration, precision, target, float_layers)
+        plan = QuantisationPlan(calibration, precision, target, tuple(float_layers))
+        return network, plan.apply(network, manifest)
 
     return run
 
@@ -95,9 +97,11 @@ def test_onnx_runtime_leaves_a_float_layer_in_float(quantise, tmp_path):
 def test_integer_kernels_give_what_the_graph_says(quantise, architecture):
     network, candidate = quantise(architecture)
     picture = probe_input(candidate.manifest)
-    exact = CpuNetwork(network.proto, candidate.manifest, "float").run(picture)[0]
+    exact = open_runner(candidate._replace(proto=network.proto), PLAIN).run_network(picture)[0]
 
-    fused, literal = (candidate.runnable(literal=mode).run(picture)[0] for mode in (False, True))
+    fused, literal = (
+        open_runner(candidate, run).run_network(picture)[0] for run in (PLAIN, LITERAL)
+    )
 
     noise = relative_error(literal, exact, norm="rms")
     assert noise < 0.2

@@ -11,9 +11,8 @@ from tests.export.targets.readers import nvinfer_config
 from tests.runtime.toy import assert_one_line_error, files_in, toy_model, write_checkpoint
 from yoloship.artefact.reader import read_manifest
 from yoloship.errors import YoloshipError
-from yoloship.export import commit as proved
-from yoloship.export import export, parity
-from yoloship.export.targets import request
+from yoloship.export import export, parity, tensorrt
+from yoloship.export.targets import nms
 
 ODD_NAMES = ("2 wheels", 'a"\n[property]\nb=\\', "no", "猫; #1: 🐈", " ")
 
@@ -92,15 +91,15 @@ def test_classic_tensorrt_is_given_the_proved_nms_file_and_its_plan_is_marked_un
     checkpoint, monkeypatch
 ):
     classic = SimpleNamespace(flavour="tensorrt", version="10.3")
-    for module in ("api", "commit", "targets.request"):
+    for module in ("api", "tensorrt", "targets.nms"):
         monkeypatch.setattr(f"yoloship.export.{module}.choose_builder", lambda: classic)
-    monkeypatch.setattr(proved, "build_plan", lambda content, _: b"plan of " + content)
+    monkeypatch.setattr(tensorrt, "build_plan", lambda content, _: b"plan of " + content)
 
     exported = export(checkpoint, "trt", layout="nms")
 
     origin = exported.path.with_name("model-nms.engine.onnx")
     assert exported.path.read_bytes() == b"plan of " + origin.read_bytes()
-    assert read_manifest(exported.path).host.nms == request.DEFAULT_NMS
+    assert read_manifest(exported.path).host.nms == nms.DEFAULT
     stages = parity(checkpoint, exported.path).stages
     assert [stage.status for stage in stages] == ["passed", "passed", "built, not run"]
 

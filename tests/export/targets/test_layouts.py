@@ -16,9 +16,9 @@ from yoloship import Detector
 from yoloship.artefact.manifest import Manifest
 from yoloship.artefact.reader import open_onnx, read_manifest
 from yoloship.artefact.records import TOP_K_LIMIT, FrozenNms, Host
-from yoloship.errors import ModelError, ParityError
-from yoloship.export import api as exporter
-from yoloship.export import export, parity
+from yoloship.errors import ModelError, ParityError, YoloshipError
+from yoloship.export import api, export, parity
+from yoloship.export.targets.deployment import Deployment
 from yoloship.export.tensorrt import build_plan
 from yoloship.runtime.backends.tensorrt_library import installed_flavours
 from yoloship.runtime.images import load_image
@@ -198,11 +198,11 @@ def test_detector_inspect_and_export_read_the_network_inside(checkpoint, layout)
 def test_a_wrong_last_step_fails_the_export_even_if_the_pictures_hold_nothing(
     checkpoint, monkeypatch, layout, right, wrong
 ):
-    def append_wrongly(proto, manifest, append=exporter.append_host):
-        append(proto, manifest)
+    def append_wrongly(deployment, proto, manifest, append=Deployment.append_to):
+        append(deployment, proto, manifest)
         next(node for node in reversed(proto.graph.node) if node.op_type == right).op_type = wrong
 
-    monkeypatch.setattr(exporter, "append_host", append_wrongly)
+    monkeypatch.setattr(Deployment, "append_to", append_wrongly)
     nothing = {"conf": 0.9} if layout == "nms" else {}
 
     with pytest.raises(ParityError, match="do not follow from its boxes"):
@@ -239,9 +239,9 @@ def test_a_manifest_nested_without_end_is_a_plain_error():
 )
 class TestWithTensorRtRtx:
     def test_it_refuses_nms_before_any_slow_step(self, checkpoint, monkeypatch):
-        monkeypatch.delattr(exporter, "choose_quantiser")
+        monkeypatch.delattr(api, "shaped")
 
-        with pytest.raises(exporter.YoloshipError, match="TensorRT-RTX cannot build --layout nms"):
+        with pytest.raises(YoloshipError, match="TensorRT-RTX cannot build --layout nms"):
             export(checkpoint, "trt", layout="nms")
 
     def test_it_builds_the_file_that_deepstream_would_build(self, checkpoint):

@@ -17,7 +17,7 @@ from tests.runtime.toy import picture, toy_model, write_checkpoint, write_pictur
 from yoloship import Detector
 from yoloship.errors import ParityError, YoloshipError
 from yoloship.export import export
-from yoloship.export.verify import stages as verifier
+from yoloship.export.verify import stages
 
 TYPES = {"tensor(float)": schema.TYPE_FP32, "tensor(int32)": schema.TYPE_INT32}
 
@@ -133,7 +133,7 @@ def test_int8_goes_to_the_backend_that_it_was_laid_out_for(
 
 def test_a_failed_export_leaves_no_folder_that_would_stop_triton(tmp_path, monkeypatch):
     source = export(write_checkpoint(tmp_path)).path
-    monkeypatch.setattr(verifier, "FP32_LIMIT", -1)
+    monkeypatch.setattr(stages, "FP32_LIMIT", -1)
 
     with pytest.raises(ParityError):
         export(source, "triton")

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
-from yoloship.artefact.foreign_defaults import numbered_names
+from yoloship.artefact.options import numbered_names
 from yoloship.data.formats.listing import MAX_CLASSES, MAX_LIST_BYTES
 from yoloship.errors import DataError
 from yoloship.files import read_text

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from yoloship.artefact.names import read_names
+from yoloship.artefact.options import read_names
 from yoloship.data.faults import Fault, FaultKind
 from yoloship.data.formats.finder import ImageFinder
 from yoloship.data.formats.layout import classes_in_use, names_files, numbered_lines

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
-from yoloship.artefact.names import read_names
+from yoloship.artefact.options import read_names
 from yoloship.data.faults import Fault, FaultKind, unreadable
 from yoloship.data.formats.finder import ImageFinder
 from yoloship.data.formats.layout import (

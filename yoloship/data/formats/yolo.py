@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from yoloship.artefact.names import read_names
+from yoloship.artefact.options import read_names
 from yoloship.data.faults import Fault, FaultKind
 from yoloship.data.formats.finder import locate
 from yoloship.data.formats.layout import (
@@ -20,7 +20,7 @@ from yoloship.data.formats.layout import (
 from yoloship.data.formats.listing import MAX_SETTINGS_BYTES, Entry, Listing, Reader
 from yoloship.data.formats.yolo_labels import YoloLabels, label_files
 from yoloship.errors import DataError
-from yoloship.extras import require
+from yoloship.extras import explain_missing_extras
 from yoloship.runtime.images import IMAGE_SUFFIXES
 
 _SPLITS = ("train", "val", "test")
@@ -79,9 +79,10 @@ def names_in_yaml(file: Path) -> tuple[str, ...]:
 
 
 def _read_yaml(file: Path) -> _DataYaml:
-    read_tree = require("yoloship.artefact.foreign_yaml").read_yaml_tree
+    with explain_missing_extras():
+        from yoloship.artefact.foreign_yaml import read_yaml_tree
     # As text, so that classes called `no` or `007` keep their names.
-    found, _ = read_tree(file, DataError, MAX_SETTINGS_BYTES, text_only=True)
+    found, _ = read_yaml_tree(file, DataError, MAX_SETTINGS_BYTES, text_only=True)
     if not isinstance(found, dict):
         raise DataError(f"{file}: expected the keys train, val and names.")
     keys = {canonical_split(key): v for key, v in found.items() if v not in _YAML_NULLS}

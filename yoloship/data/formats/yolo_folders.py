@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
-from yoloship.artefact.names import read_names
+from yoloship.artefact.options import read_names
 from yoloship.data.formats.layout import (
     IMAGE_FOLDERS,
     children,

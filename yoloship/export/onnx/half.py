@@ -4,26 +4,22 @@ Everything up to the last convolutions becomes FP16. The input, the outputs and 
 FP32: a host cannot feed the wrong type, and coordinates keep their precision.
 """
 
-from collections import Counter
-
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from yoloship.artefact.onnx_file import restore_float
-from yoloship.artefact.onnx_graph import replace_nodes
+from yoloship.artefact.onnx_file import HALF_SUFFIX
+from yoloship.artefact.onnx_graph import SHAPED_BY_OPERANDS, OnnxView, replace_nodes
 from yoloship.errors import ModelError
 
 FP16_MAX = float(np.finfo(np.float16).max)
-HALF_SUFFIX = "/fp16"
 
 
 def convert_to_half(proto: onnx.ModelProto) -> None:
     """Edit an FP32 file in place. A value that is cast keeps its name on the FP32 side."""
     graph = proto.graph
     network = _network_values(graph)
-    tensors = {tensor.name: tensor for tensor in graph.initializer}
-    readers = Counter(name for node in graph.node for name in node.input)
+    tensors = (view := OnnxView(proto)).constants
     read_as_float = {value.name for value in graph.output}
     read_as_float |= {x for node in graph.node if node.output[0] not in network for x in node.input}
     half_name: dict[str, str] = {}
@@ -37,7 +33,7 @@ def convert_to_half(proto: onnx.ModelProto) -> None:
             nodes.append(_cast(name, half_name[name], TensorProto.FLOAT16))
         elif tensors[name].data_type != TensorProto.FLOAT:
             half_name[name] = name
-        elif readers[name] == 1:
+        elif len(view.readers[name]) == 1:
             half_name[name] = name
             tensors[name].CopyFrom(_half_tensor(tensors[name], name))
         else:
@@ -57,23 +53,6 @@ def convert_to_half(proto: onnx.ModelProto) -> None:
                     casts.append(_cast(half_name[name], name, TensorProto.FLOAT))
         nodes += [node, *casts]
     replace_nodes(graph, nodes)
-
-
-def undo_half(proto: onnx.ModelProto) -> None:
-    """Edit a file back to FP32, without the casts that `convert_to_half` added."""
-    restore_float(proto)
-    plain: dict[str, str] = {}
-    nodes = []
-    for node in proto.graph.node:
-        sides = sorted([*node.input, *node.output])
-        if node.op_type == "Cast" and sides[0] + HALF_SUFFIX == sides[1]:
-            plain[sides[1]] = sides[0]
-        else:
-            nodes.append(node)
-    for node in nodes:
-        for names in (node.input, node.output):
-            names[:] = [plain.get(name, name) for name in names]
-    replace_nodes(proto.graph, nodes)
 
 
 def simulate_half(proto: onnx.ModelProto) -> None:
@@ -113,7 +92,7 @@ def _network_values(graph: onnx.GraphProto) -> set[str]:
 
 def _data_inputs(node: onnx.NodeProto) -> int:
     """How many leading inputs are data; the rest are shapes, indices or FP32 scales."""
-    return 1 if node.op_type in ("Reshape", "Resize", "Slice", "Split") else len(node.input)
+    return 1 if node.op_type in SHAPED_BY_OPERANDS else len(node.input)
 
 
 def _half_tensor(tensor: TensorProto, name: str) -> TensorProto:

@@ -16,15 +16,15 @@ from yoloship import __version__
 from yoloship.artefact.manifest import Canvas, Manifest
 from yoloship.artefact.onnx_file import metadata, set_metadata
 from yoloship.artefact.onnx_graph import OnnxBuilder
+from yoloship.artefact.onnx_session import open_session
 from yoloship.artefact.stored import read_record
 from yoloship.cache import CacheFile
 from yoloship.errors import DataError, ModelError
 from yoloship.export.quantise.histogram import Histogram, Range
 from yoloship.export.quantise.topology import Topology
 from yoloship.files import sha256_of
-from yoloship.runtime.backends.onnx_runtime import open_session
 from yoloship.runtime.images import load_image
-from yoloship.runtime.letterbox import letterbox_batch
+from yoloship.runtime.letterbox import as_floats, letterbox
 
 FORMAT_VERSION = 1
 METADATA_KEY = "yoloship.calibration"
@@ -60,11 +60,11 @@ def calibrate(network: Topology, manifest: Manifest, images: Sequence[Path]) -> 
         log.info("Reusing the calibration on these %d images", len(images))
         return msgspec.json.decode(stored, type=Calibration)
     log.info("Calibrating on %d images", len(images))
-    values = [value for value in network.producer if value in network.shapes]
+    values = list(filter(network.is_float, network.body_values))
     session = open_session(_with_statistics(network, values), "The model", in_order=True)
     histograms = {value: Histogram() for value in values}
     for path in tqdm(images, "calibrate", leave=False, disable=None):
-        batch = letterbox_batch([load_image(path)], manifest)[0].repeat(manifest.batch.min, axis=0)
+        batch = as_floats(letterbox([load_image(path)] * manifest.batch.min, manifest)[0])
         results = iter(session.run(None, {network.input: batch}))
         for value, sample, low, high in zip(values, results, results, results, strict=True):
             if not (np.isfinite(sample).all() and np.isfinite([low, high]).all()):
@@ -93,7 +93,7 @@ def _with_statistics(network: Topology, values: list[str]) -> onnx.ModelProto:
     out = OnnxBuilder(proto.graph)
 
     def observe(value: str) -> None:
-        size = max(1, math.prod(network.shapes[value]))
+        size = max(1, math.prod(network.shape(value)))
         step = -(-size // SAMPLE_SIZE)
         while math.gcd(step, size) > 1:  # or it would meet the same columns in every row
             step += 1

@@ -1,20 +1,20 @@
 """Measure what a quantised network loses against the float one, through the one runtime."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable
 
 import numpy as np
-from tqdm import tqdm
 
+from yoloship.artefact.reader import OnnxModel
 from yoloship.artefact.records import GateResult
 from yoloship.data.classes import match_classes
-from yoloship.data.metrics import Evaluator
 from yoloship.data.records import Sample, Split
+from yoloship.data.scoring import detect_files, score
 from yoloship.errors import DataError
 from yoloship.export.quantise.samples import Samples
+from yoloship.runtime.backends import open_runner
 from yoloship.runtime.detections import Detections, Settings
-from yoloship.runtime.runner import CpuRunner, HostNetwork
+from yoloship.runtime.runner import ON_CPU, Runner
 
 MIN_AP = 0.05  # under this, the labels cannot tell a broken model from the float one
 # Of the detection threshold: a box that scores less is neither required nor counted against.
@@ -25,15 +25,15 @@ log = logging.getLogger(__name__)
 
 
 class Gate:
-    def __init__(self, reference: HostNetwork, samples: Samples, limit: float) -> None:
+    def __init__(self, reference: Runner, samples: Samples, limit: float) -> None:
         self._samples, self._limit = samples, limit
         self._by_agreement = False
-        found = list(self._detect(reference))
+        found = list(detect_files(reference, samples.gate))
         if not (samples.labels and self._use_labels(samples.labels, found)):
             self._use_boxes(found)
 
-    def measure(self, network: HostNetwork) -> GateResult:
-        record = network.manifest.quantisation
+    def measure(self, model: OnnxModel) -> GateResult:
+        record = model.manifest.quantisation
         assert record is not None
         return GateResult(
             target=record.target,
@@ -41,7 +41,7 @@ class Gate:
             metric="agreement" if self._by_agreement else "ap",
             images=len(self._samples.gate),
             reference=self._reference,
-            found=self._score(self._detect(network)),
+            found=self._score(detect_files(open_runner(model, ON_CPU), self._samples.gate)),
             limit=self._limit,
         )
 
@@ -80,11 +80,7 @@ class Gate:
         self._reference = self._score(found)
 
     def _score(self, found: Iterable[Detections]) -> float:
-        evaluator = Evaluator(self._truth)
-        for index, boxes in enumerate(found):
-            class_id = self._class_id[boxes.class_id]
-            evaluator.add(index, replace(boxes, class_id=class_id, names=self._truth.names))
-        metrics = evaluator.result()
+        metrics = score(self._truth, found, self._class_id)
         if not self._by_agreement:
             return metrics.ap
         # Stricter overlaps count shifts that labels would not, and a plain mean over classes would
@@ -92,8 +88,3 @@ class Gate:
         present = [each for each in metrics.per_class if each.objects]
         scores = [each.ap50 or 0 for each in present]
         return float(np.average(scores, weights=[each.objects for each in present]))
-
-    def _detect(self, network: HostNetwork) -> Iterator[Detections]:
-        pipeline, settings = CpuRunner(network), Settings.for_evaluation(network.manifest)
-        for path in tqdm(self._samples.gate, "gate", leave=False, disable=None):
-            yield from pipeline.detect([path], settings)

@@ -19,7 +19,7 @@ def for_tensorrt(network: Topology, layers: Collection[str]) -> Placement:
     """TensorRT fuses a convolution with its activation, a residual sum and the next Q."""
     reads = {(layer, network.convolutions[layer].input[0]) for layer in layers}
     quantised = {value for _, value in reads}
-    order = {value: index for index, value in enumerate(network.producer)}
+    order = {value: index for index, value in enumerate(network.body_values)}
     for node in filter(network.adds, network.body):
         skip = min(node.input, key=lambda value: order.get(value, -1))
         if skip in quantised:

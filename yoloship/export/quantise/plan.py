@@ -1,61 +1,56 @@
-"""The quantised forms of one float network: any precision, target and set of float layers."""
+"""A quantisation plan is plain data, which calibration or training can supply."""
 
 import copy
-from collections.abc import Callable, Collection
-from functools import partial
 
-import msgspec
 import onnx
+from msgspec import Struct
+from msgspec.structs import replace
 
 from yoloship.artefact.manifest import Manifest, Precision
 from yoloship.artefact.onnx_file import describe, opset_of
+from yoloship.artefact.reader import OnnxModel
 from yoloship.artefact.records import Quantisation, Target
 from yoloship.errors import ModelError
 from yoloship.export.onnx.half import convert_to_half
 from yoloship.export.quantise.calibration import Calibration
-from yoloship.export.quantise.qdq import dequantised, quantised
+from yoloship.export.quantise.qdq import quantised
 from yoloship.export.quantise.topology import Topology
-from yoloship.runtime.backends.onnx_runtime import CpuNetwork
 
 MIN_OPSET, MIN_IR_VERSION = 19, 9  # for FP8, and for FP16 scales
 
 
-class Candidate:
-    """A Q/DQ graph, still FP32 between its quantised layers."""
+class QuantisationPlan(Struct, frozen=True):
+    calibration: Calibration  # each value's range
+    precision: Precision
+    target: Target
+    float_layers: tuple[str, ...] = ()
 
-    def __init__(
-        self,
-        network: Topology,
-        manifest: Manifest,
-        calibration: Calibration,
-        precision: Precision,
-        target: Target,
-        float_layers: Collection[str] = (),
-    ) -> None:
-        possible = network.layers(precision)
-        if unknown := set(float_layers) - set(network.convolutions):
-            raise ModelError(f"{manifest.architecture} has no convolution named {min(unknown)}.")
-        layers = {layer for layer in possible if layer not in float_layers}
-        if not layers:
-            raise ModelError(f"{manifest.architecture} has no convolution that suits {precision}.")
-        self.record = record = Quantisation(target, tuple(float_layers), network.share(layers))
-        self.manifest = msgspec.structs.replace(manifest, precision=precision, quantisation=record)
-        self.proto = quantised(network, calibration, precision, target, layers)
+    @classmethod
+    def stored_in(cls, model: OnnxModel) -> "QuantisationPlan":
+        record = model.manifest.quantisation
+        assert record is not None
+        calibration = Calibration.stored_in(model.proto, model.origin)
+        return cls(calibration, model.manifest.precision, record.target, record.float_layers)
 
-    def runnable(self, *, literal: bool = False) -> CpuNetwork:
-        """As the written file will run."""
-        proto = self.proto
-        if self.manifest.holds_fp16:
-            convert_to_half(proto := copy.deepcopy(proto))
-        return CpuNetwork(proto, self.manifest, "The quantised model", literal=literal)
+    def apply(self, network: Topology, manifest: Manifest) -> OnnxModel:
+        """A Q/DQ copy of a float network, still FP32 between its quantised layers."""
+        name, precision = manifest.architecture, self.precision
+        if unknown := set(self.float_layers) - set(network.convolutions):
+            raise ModelError(f"{name} has no convolution named {min(unknown)}.")
+        if not (layers := set(network.layers(precision)) - set(self.float_layers)):
+            raise ModelError(f"{name} has no convolution that suits {precision}.")
+        record = Quantisation(self.target, self.float_layers, network.share(layers))
+        proto = quantised(network, self.calibration, precision, self.target, layers)
+        manifest = replace(manifest, precision=precision, quantisation=record)
+        return OnnxModel(proto, manifest, "The quantised model")
 
 
-def placed_for_tensorrt(
-    proto: onnx.ModelProto, manifest: Manifest, origin: object
-) -> Callable[[Collection[str]], Candidate]:
-    """From a file that was quantised for the CPU: a candidate for any set of float layers."""
-    network, calibration = Topology(dequantised(proto)), Calibration.stored_in(proto, origin)
-    return partial(Candidate, network, manifest, calibration, manifest.precision, "tensorrt")
+def as_written(model: OnnxModel) -> OnnxModel:
+    """What `apply` gave, with the FP16 that its file will hold."""
+    if not model.manifest.holds_fp16:
+        return model
+    convert_to_half(proto := copy.deepcopy(model.proto))
+    return model._replace(proto=proto)
 
 
 def float_network(proto: onnx.ModelProto, manifest: Manifest) -> Topology:

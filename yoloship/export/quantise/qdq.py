@@ -2,24 +2,22 @@
 
 import copy
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 import onnx
-from onnx import NodeProto, helper, numpy_helper
+from onnx import NodeProto, numpy_helper
 
 from yoloship.artefact.manifest import Precision
-from yoloship.artefact.onnx_graph import replace_nodes
+from yoloship.artefact.onnx_file import restore_float
+from yoloship.artefact.onnx_graph import QDQ, OnnxBuilder, OnnxView, attribute, replace_nodes
 from yoloship.artefact.records import Target
 from yoloship.errors import ModelError
-from yoloship.export.onnx.half import undo_half
 from yoloship.export.quantise import formats, placement
 from yoloship.export.quantise.calibration import Calibration
 from yoloship.export.quantise.formats import Grid
 from yoloship.export.quantise.histogram import Range
-from yoloship.export.quantise.topology import Topology, attribute
+from yoloship.export.quantise.topology import Topology
 
-_QDQ = ("QuantizeLinear", "DequantizeLinear")
 _BARRIER, _WIDENED = "/barrier", "/widened"
 _FOURTH_CHANNEL = ((0, 0), (0, 1), (0, 0), (0, 0))
 
@@ -49,11 +47,12 @@ def quantised(
     grids = {value: gate_grid if value in gates else grid_of(value) for _, value in reads}
 
     proto = copy.deepcopy(network.proto)
+    del proto.graph.node[:]
     out = _Writer(proto.graph)
     stem = _stem_to_widen(network, layers) if target == "cpu" else None
     if network.input in grids:
         out.pair(network.input, grids[network.input], widen=stem is not None)
-    for node in proto.graph.node:
+    for node in map(copy.copy, network.graph.node):
         name = node.output[0]
         if name in layers:
             weights = network.array(node.input[1])
@@ -62,33 +61,32 @@ def quantised(
             bias = network.array(node.input[2]) if target == "cpu" and any(node.input[2:]) else None
             out.parameters(node, weights, bias, grids[node.input[0]], precision, target)
         node.input[:] = [f"{x}/dq" if (name, x) in reads else x for x in node.input]
-        out.nodes.append(node)
+        proto.graph.node.append(node)
         for value in filter(grids.__contains__, node.output):
             barrier = target == "cpu" and _ends_float_convolution(network, value, layers)
             out.pair(value, grids[value], barrier=barrier)
-    replace_nodes(proto.graph, out.nodes)
+    replace_nodes(proto.graph, proto.graph.node)
     calibration.store_in(proto)
     return proto
 
 
 def dequantised(proto: onnx.ModelProto) -> onnx.ModelProto:
     """An FP32 copy with no Q/DQ. Its weights stay as they were rounded."""
-    undo_half(proto := copy.deepcopy(proto))
-    graph = proto.graph
-    constants = {tensor.name: tensor for tensor in graph.initializer}
+    restore_float(proto := copy.deepcopy(proto))
+    graph, view = proto.graph, OnnxView(proto)
     original: dict[str, str] = {}
     widened = any(node.name.endswith(_WIDENED) for node in graph.node)
     stem_weights = next(node.input[1] for node in graph.node if node.op_type == "Conv")
     nodes = []
     for node in graph.node:
         node.input[:] = [original.get(name, name) for name in node.input]
-        if node.op_type == "DequantizeLinear" and node.input[0] in constants:
-            codes, scale = (numpy_helper.to_array(constants[name]) for name in node.input[:2])
+        if node.op_type == "DequantizeLinear" and node.input[0] in view.constants:
+            codes, scale = map(view.array, node.input[:2])
             values = codes.astype(np.float32) * formats.per_channel(scale, codes)
             values = values[:, :-1] if widened and node.output[0] == stem_weights else values
             original[node.output[0]] = rounded = f"{node.output[0]}/rounded"
             graph.initializer.append(numpy_helper.from_array(values, rounded))
-        elif node.op_type in _QDQ or node.name.endswith((_BARRIER, _WIDENED)):
+        elif node.op_type in QDQ or node.name.endswith((_BARRIER, _WIDENED)):
             original[node.output[0]] = node.input[0]
         else:
             nodes.append(node)
@@ -110,20 +108,16 @@ def _ends_float_convolution(network: Topology, value: str, layers: Collection[st
     return node.op_type == "Conv" and node.output[0] not in layers
 
 
-class _Writer:
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self._graph = graph
-        self.nodes: list[NodeProto] = []
-
+class _Writer(OnnxBuilder):
     def pair(self, value: str, grid: Grid, *, barrier: bool = False, widen: bool = False) -> None:
         terms = self._terms(value, grid)
         # ONNX Runtime would quantise, by a cruder rule, a float convolution between DQ and Q.
-        source = self._node("Sum", value + _BARRIER, value) if barrier else value
-        codes = self._node("QuantizeLinear", f"{value}/q", source, *terms)
+        source = self.node("Sum", value + _BARRIER, value) if barrier else value
+        codes = self.node("QuantizeLinear", f"{value}/q", source, *terms)
         if widen:
-            pads = self._tensor(f"{value}/pads", np.array(_FOURTH_CHANNEL, np.int64).T.ravel())
-            codes = self._node("Pad", value + _WIDENED, codes, pads)
-        self._node("DequantizeLinear", f"{value}/dq", codes, *terms)
+            pads = self.tensor(f"{value}/pads", np.array(_FOURTH_CHANNEL, np.int64).T.ravel())
+            codes = self.node("Pad", value + _WIDENED, codes, pads)
+        self.node("DequantizeLinear", f"{value}/dq", codes, *terms)
 
     def parameters(
         self,
@@ -138,22 +132,14 @@ class _Writer:
         # A channel whose weights have died must still hold its bias in 32 bits.
         least = 0 if bias is None else np.abs(bias) / source.scale / formats.LARGEST_BIAS_CODE
         codes, grid = formats.quantise_weights(weights, precision, target, least)
-        node.input[1] = self._constant(f"{name}/weight", codes, grid)
+        node.input[1] = self._stored(f"{name}/weight", codes, grid)
         if bias is not None:
             sums = source.scale * grid.scale
-            node.input[2] = self._constant(f"{name}/bias", *formats.quantise_bias(bias, sums))
+            node.input[2] = self._stored(f"{name}/bias", *formats.quantise_bias(bias, sums))
 
-    def _constant(self, name: str, codes: np.ndarray, grid: Grid) -> str:
-        stored = self._tensor(f"{name}/codes", codes)
-        return self._node("DequantizeLinear", name, stored, *self._terms(name, grid), axis=0)
+    def _stored(self, name: str, codes: np.ndarray, grid: Grid) -> str:
+        stored = self.tensor(f"{name}/codes", codes)
+        return self.node("DequantizeLinear", name, stored, *self._terms(name, grid), axis=0)
 
     def _terms(self, name: str, grid: Grid) -> list[str]:
-        return [self._tensor(f"{name}/{key}", value) for key, value in grid._asdict().items()]
-
-    def _tensor(self, name: str, value: np.ndarray) -> str:
-        self._graph.initializer.append(numpy_helper.from_array(value, name))
-        return name
-
-    def _node(self, op_type: str, name: str, *inputs: str, **attributes: Any) -> str:
-        self.nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
-        return name
+        return [self.tensor(f"{name}/{key}", value) for key, value in grid._asdict().items()]

@@ -1,14 +1,13 @@
 """Divide the user's images between calibration and the gate, so that none serves both."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from yoloship.data.dataset import Dataset
 from yoloship.data.load import image_paths, open_dataset
-from yoloship.data.records import Split
+from yoloship.data.records import Split, spread
 from yoloship.errors import DataError
 from yoloship.files import PathLike, sha256_of
 
@@ -17,7 +16,6 @@ CALIBRATION_SHARE = 3  # with one pool of images, one in this many calibrates
 FEW_GATE_IMAGES = 50
 _SPLIT_ORDER = {"train": -1, "test": 1, "val": 2}
 
-Item = TypeVar("Item")
 log = logging.getLogger(__name__)
 
 
@@ -39,8 +37,8 @@ def choose_samples(data: PathLike | None, images: PathLike | None = None) -> Sam
         # The split least likely to have been trained on gates, and the most likely calibrates.
         names = sorted(dataset.split_names, key=lambda name: _SPLIT_ORDER.get(name, 0))
         labelled = dataset.evaluation_split(names[-1] if len(names) > 1 else None)
-        training = [sample.path for sample in dataset.read(names[0])[0].samples]
-    pool = [sample.path for sample in labelled.samples] if labelled else image_paths(data, images)
+        training = dataset.read(names[0])[0].paths
+    pool = labelled.paths if labelled else image_paths(data, images)
     calibration = spread(sorted(set(training) - set(pool)), CALIBRATION_IMAGES)
     gate = _unused(pool, calibration)
     if not (calibration and gate):
@@ -57,12 +55,6 @@ def choose_samples(data: PathLike | None, images: PathLike | None = None) -> Sam
         sample_of = {sample.path: sample for sample in labelled.samples}
         labelled = replace(labelled, samples=[sample_of[path] for path in gate])
     return Samples(calibration, gate, labelled)
-
-
-def spread(items: Sequence[Item], limit: int) -> list[Item]:
-    """At most `limit`, evenly spaced, since neighbours are often frames of one scene."""
-    count = min(limit, len(items))
-    return [items[index * len(items) // count] for index in range(count)]
 
 
 def _labelled(data: PathLike, images: PathLike | None) -> Dataset | None:

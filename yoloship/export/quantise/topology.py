@@ -1,30 +1,25 @@
 """What quantisation needs to know of a float ONNX graph. A layer is named by its output."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import onnx
-from onnx import NodeProto, helper, numpy_helper
+from onnx import NodeProto
 
 from yoloship.artefact.manifest import Precision
+from yoloship.artefact.onnx_graph import OnnxView, attribute
 from yoloship.runtime.formulas import sigmoid
 
 Curve = Callable[[np.ndarray], np.ndarray]
-COPIES = ("Concat", "MaxPool", "Resize", "Slice", "Split")  # they select values and change none
 # FP8 has no fast kernel for a grouped convolution, or for one outside these sizes.
 FP8_MIN_CHANNELS, FP8_MAX_KERNEL_AREA = 17, 32
 
 
-class Topology:
+class Topology(OnnxView):
     def __init__(self, proto: onnx.ModelProto) -> None:
-        self.proto = proto
-        self.constants = {tensor.name: tensor for tensor in proto.graph.initializer}
-        self.input = proto.graph.input[0].name
-        self.readers: dict[str, list[NodeProto]] = defaultdict(list)
+        super().__init__(proto)
         self.body: list[NodeProto] = []  # every node before the heads, in order
         self.convolutions: dict[str, NodeProto] = {}  # the heads too
         needed: set[str] = set()
@@ -36,23 +31,7 @@ class Topology:
                 self.convolutions = {node.output[0]: node, **self.convolutions}
             if in_body or node.op_type == "Conv":
                 needed.update(self.data_inputs(node))
-            for name in node.input:
-                self.readers[name].append(node)
-        self.producer = {name: node for node in self.body for name in node.output}
-
-    def data_inputs(self, node: NodeProto) -> list[str]:
-        """The inputs that depend on the image."""
-        first_only = node.op_type in ("Conv", "Reshape", "Resize", "Slice", "Split")
-        names = node.input[:1] if first_only else node.input
-        return [name for name in names if name and name not in self.constants]
-
-    def array(self, name: str) -> np.ndarray:
-        return numpy_helper.to_array(self.constants[name])
-
-    def copies(self, node: NodeProto) -> bool:
-        if node.op_type == "Resize":
-            return attribute(node, "mode", b"nearest") == b"nearest"
-        return node.op_type in COPIES and node.input[0] not in self.constants
+        self.body_values = [name for node in self.body for name in node.output]
 
     def adds(self, node: NodeProto) -> bool:
         return node.op_type == "Add" and len(self.data_inputs(node)) == 2
@@ -71,7 +50,7 @@ class Topology:
 
     def layers(self, precision: Precision) -> list[str]:
         """The convolutions that can be quantised. The heads never are."""
-        names = [name for name in self.convolutions if name in self.producer]
+        names = [name for name in self.convolutions if name in self.body_values]
         return [name for name in names if precision == "int8" or self._suits_fp8(name)]
 
     def share(self, layers: Iterable[str]) -> float:
@@ -83,36 +62,16 @@ class Topology:
     @cached_property
     def tied(self) -> dict[str, list[str]]:
         """For each value, all that must have its scale so that copying them needs no arithmetic."""
-        groups = {name: [name] for name in (self.input, *self.producer)}
+        groups = {name: [name] for name in (self.input, *self.body_values)}
         for node in filter(self.copies, self.body):
             joined = [*self.data_inputs(node), *node.output]
             members = sorted({member for name in joined for member in groups[name]})
             groups.update(dict.fromkeys(members, members))
         return groups
 
-    @cached_property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of each float value, without its batch axis."""
-        graph = self.proto.graph
-        # Shapes need no weights, and inference would copy them all.
-        large = [tensor for tensor in graph.initializer if len(tensor.dims) == 4]
-        inputs = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in large]
-        small = [tensor for tensor in graph.initializer if len(tensor.dims) != 4]
-        light = helper.make_graph(graph.node, "shapes", [*graph.input, *inputs], [], small)
-        model = helper.make_model(light, opset_imports=self.proto.opset_import)
-        types = {
-            value.name: value.type.tensor_type
-            for value in [*graph.input, *onnx.shape_inference.infer_shapes(model).graph.value_info]
-        }
-        return {
-            name: tuple(side.dim_value for side in kind.shape.dim[1:])
-            for name, kind in types.items()
-            if kind.elem_type == onnx.TensorProto.FLOAT
-        }
-
     def _multiply_adds(self, layer: str) -> int:
         weights = self.constants[self.convolutions[layer].input[1]]
-        return math.prod(weights.dims) * math.prod(self.shapes[layer][1:])
+        return math.prod(weights.dims) * math.prod(self.shape(layer)[1:])
 
     def _suits_fp8(self, layer: str) -> bool:
         node = self.convolutions[layer]
@@ -122,7 +81,3 @@ class Topology:
             and min(outputs, inputs) >= FP8_MIN_CHANNELS
             and math.prod(kernel) <= FP8_MAX_KERNEL_AREA
         )
-
-
-def attribute(node: NodeProto, name: str, default: Any) -> Any:
-    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)

@@ -1,179 +1,157 @@
-"""Append a host's layout to a `decoded` ONNX file; `onnx_file.remove_host` undoes it.
+"""What a program that loads our files needs of an export, and the parts that they share.
 
-Only operators that read the same from opset 11 on are used, so that other tools' files fit too,
-and every output has a fixed size, as TensorRT and Triton's batcher need.
+A host's layout is a tail on a `decoded` ONNX file; `onnx_file.remove_host` takes it off. Tails use
+only operators that read the same from opset 11 on, so that other tools' files fit too, and every
+output has a fixed size, as TensorRT and Triton's batcher need.
 """
 
+import unicodedata
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from yoloship.artefact.manifest import BOX_FIELDS, Manifest
+from yoloship.artefact.manifest import BOX_FIELDS, BatchRange, Manifest, Precision
 from yoloship.artefact.onnx_file import (
     HOST_INPUT,
     HOST_PREFIX,
     HOST_TABLE,
     SHADOWED_SUFFIX,
     opset_of,
-    rename_values,
 )
-from yoloship.artefact.onnx_graph import OnnxBuilder
-from yoloship.artefact.records import TOP_K_LIMIT, FrozenNms
-from yoloship.errors import ModelError
-from yoloship.runtime.decode import OBJECTNESS
+from yoloship.artefact.onnx_graph import OnnxBuilder, rename_values
+from yoloship.artefact.records import Target
+from yoloship.errors import ModelError, YoloshipError
+from yoloship.export.source import SourceModel
+from yoloship.runtime.decode import OBJECTNESS, Floats
 
 MIN_OPSET = 11
+_NOT_TEXT = ("Cc", "Cn", "Cs", "Zl", "Zp")  # controls, unassigned codes and line separators
 
 
 class Tensor(NamedTuple):
     name: str
-    type: int  # a TensorProto.DataType
     shape: tuple[int, ...]  # without the batch axis
+    type: int = TensorProto.FLOAT
 
 
-def host_tensors(manifest: Manifest) -> list[Tensor]:
-    """The input and then the outputs, as the host sees them."""
-    assert manifest.host
-    floats, integers = TensorProto.FLOAT, TensorProto.INT32
-    name = "input" if manifest.host.layout == "deepstream" else "images"
-    images = Tensor(name, floats, manifest.input_shape)
-    if nms := manifest.host.nms:
-        return [
-            images,
-            Tensor("num_dets", integers, (1,)),
-            Tensor("det_boxes", floats, (nms.max_detections, 4)),
-            Tensor("det_scores", floats, (nms.max_detections,)),
-            Tensor("det_classes", integers, (nms.max_detections,)),
-        ]
-    if manifest.host.layout == "deepstream":
-        return [images, Tensor("output", floats, (manifest.cells, 6))]
-    return [images, Tensor("output", floats, (4 + len(manifest.names), manifest.cells))]
+class Deployment:
+    """One program that loads our files. The constraints here are those of most."""
 
+    layout: str
 
-def append_host(proto: onnx.ModelProto, manifest: Manifest) -> None:
-    """Give `proto` the input and outputs of `manifest.host`. The network's nodes stay whole."""
-    assert manifest.host
-    opset = opset_of(proto)
-    if opset < MIN_OPSET:
-        raise ModelError(
-            f"--layout {manifest.host.layout} needs an ONNX file of opset {MIN_OPSET} or later, "
-            f"not {opset}. Export the weights instead."
+    def tensors(self, manifest: Manifest) -> list[Tensor]:
+        """The input and then the outputs, as the host sees them."""
+        raise NotImplementedError
+
+    def write_tail(self, tail: "Tail") -> list[str]:
+        """Return the values that become the outputs."""
+        raise NotImplementedError
+
+    def expected_outputs(self, table: Floats, manifest: Manifest) -> list[list[np.ndarray]]:
+        """Each way that one image's outputs may be, from its decoded table."""
+        raise NotImplementedError
+
+    def side_files(self, model: Path, manifest: Manifest) -> dict[Path, str]:
+        raise NotImplementedError
+
+    def check_engine(self) -> None:
+        raise YoloshipError(
+            f"--layout {self.layout} is for --format onnx: that host builds its own engine."
         )
-    graph, tensors = proto.graph, host_tensors(manifest)
-    public = [tensor.name for tensor in tensors]
-    rename_values(graph, lambda name: name + SHADOWED_SUFFIX if name in public else name)
 
-    tail = _Tail(manifest)
-    if manifest.host.nms:
-        results = tail.nms(manifest.host.nms)
-    else:
-        results = [tail.deepstream() if manifest.host.layout == "deepstream" else tail.frigate()]
-    outputs = dict(zip(results, public[1:], strict=True))
-    rename_values(tail.graph, lambda name: outputs.get(name, HOST_PREFIX + name))
-    for node in tail.graph.node:
-        node.name = HOST_PREFIX + node.name
+    def target(self, precision: Precision, asked: Target | None) -> Target | None:
+        """Whose kernels a quantised file is laid out for."""
+        return asked
 
-    entry = helper.make_node("Identity", public[:1], [graph.input[0].name], HOST_INPUT)
-    table = helper.make_node("Identity", [graph.output[0].name], [HOST_TABLE], HOST_TABLE)
-    graph.node.insert(0, entry)
-    graph.node.extend([table, *tail.graph.node])
-    graph.initializer.extend(tail.graph.initializer)
-    batch = "batch" if manifest.batch.dynamic else manifest.batch.max
-    values = [helper.make_tensor_value_info(t.name, t.type, [batch, *t.shape]) for t in tensors]
-    del graph.input[:], graph.output[:]
-    graph.input.append(values[0])
-    graph.output.extend(values[1:])
+    def batch(self, source: SourceModel, asked: BatchRange | None) -> BatchRange | None:
+        """None keeps the source's."""
+        return asked
+
+    def append_to(self, proto: onnx.ModelProto, manifest: Manifest) -> None:
+        """Give `proto` this host's input and outputs. The network's nodes stay whole."""
+        if (opset := opset_of(proto)) < MIN_OPSET:
+            raise ModelError(
+                f"--layout {self.layout} needs an ONNX file of opset {MIN_OPSET} or later, "
+                f"not {opset}. Export the weights instead."
+            )
+        graph, tensors = proto.graph, self.tensors(manifest)
+        public = [tensor.name for tensor in tensors]
+        rename_values(graph, lambda name: name + SHADOWED_SUFFIX if name in public else name)
+        outputs = dict(zip(self.write_tail(tail := Tail(manifest)), public[1:], strict=True))
+        rename_values(tail.graph, lambda name: outputs.get(name, HOST_PREFIX + name))
+        for node in tail.graph.node:
+            node.name = HOST_PREFIX + node.name
+
+        entry = helper.make_node("Identity", public[:1], [graph.input[0].name], HOST_INPUT)
+        table = helper.make_node("Identity", [graph.output[0].name], [HOST_TABLE], HOST_TABLE)
+        graph.node.insert(0, entry)
+        graph.node.extend([table, *tail.graph.node])
+        graph.initializer.extend(tail.graph.initializer)
+        batch = "batch" if manifest.batch.dynamic else manifest.batch.max
+        values = [helper.make_tensor_value_info(t.name, t.type, [batch, *t.shape]) for t in tensors]
+        del graph.input[:], graph.output[:]
+        graph.input.append(values[0])
+        graph.output.extend(values[1:])
 
 
-class _Tail:
+class Tail(OnnxBuilder):
     """The nodes from the decoded table, (batch, boxes, 5 + classes), to a host's outputs."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self.graph = onnx.GraphProto()
-        self._out, self._manifest = OnnxBuilder(self.graph), manifest
-        self._table = HOST_TABLE.removeprefix(HOST_PREFIX)
+        super().__init__(onnx.GraphProto())
+        self.manifest = manifest
 
-    def deepstream(self) -> str:
-        score, class_id = self._best_class()
-        class_id = self._step("Cast", class_id, to=TensorProto.FLOAT)
-        return self._step("Concat", self._corners(), score, class_id, axis=2)
+    def step(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        return self.node(op_type, f"{len(self.graph.node)}.{op_type}", *inputs, **attributes)
 
-    def frigate(self) -> str:
-        scores = self._scored(self._fields(BOX_FIELDS, self._manifest.fields))
-        rows = self._step("Concat", self._fields(0, OBJECTNESS), scores, axis=2)
-        return self._step("Transpose", rows, perm=[0, 2, 1])
-
-    def nms(self, frozen: FrozenNms) -> list[str]:
-        out, step, zero = self._out, self._step, self._out.floats(0)
-        flat = out.integers(0, -1)  # in a Reshape, 0 keeps the batch axis as it comes
-        score, class_id = (step("Reshape", column, flat) for column in self._best_class())
-        count = min(TOP_K_LIMIT, self._manifest.cells)
-        score, order = self._top(score, count)  # (batch, count)
-        boxes = self._rows(self._corners(), order)
-        class_id = step(
-            "GatherElements", step("Cast", class_id, to=TensorProto.INT32), order, axis=1
+    def fields(self, start: int, stop: int) -> str:
+        return self.step(
+            "Slice", HOST_TABLE.removeprefix(HOST_PREFIX), *map(self.integers, (start, stop, 2))
         )
 
-        # (batch, classes, count): a box scores in its best class alone, so no other suppresses it.
-        ids = out.tensor("ids", np.arange(len(self._manifest.names), dtype=np.int32)[None, :, None])
-        row = out.integers(0, 1, -1)
-        own = step("Equal", step("Reshape", class_id, row), ids)
-        by_class = step("Where", own, step("Reshape", score, row), zero)
-        limits = out.integers(frozen.max_detections), out.floats([frozen.iou])
-        chosen = step("NonMaxSuppression", boxes, by_class, *limits, out.floats([frozen.conf]))
-
-        # `chosen` lists (batch, class, box) in any number. Scattering makes the size fixed again.
-        at = step("Gather", chosen, out.integers(0, 2), axis=1)
-        kept = step("ScatterND", step("Mul", score, zero), at, step("GatherND", score, at))
-        det_scores, order = self._top(kept, frozen.max_detections)
-        valid = step("Greater", det_scores, zero)
-        ones = out.floats(np.ones((frozen.max_detections, 1)))
-        total = step("MatMul", step("Cast", valid, to=TensorProto.FLOAT), ones)
-        valid_rows = step("Reshape", valid, out.integers(0, -1, 1))
-        classes = step("GatherElements", class_id, order, axis=1)
-        return [
-            step("Cast", total, to=TensorProto.INT32),
-            step("Where", valid_rows, self._rows(boxes, order), zero),
-            det_scores,
-            step("Mul", classes, step("Cast", valid, to=TensorProto.INT32)),
-        ]
-
-    def _step(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        return self._out.node(op_type, f"{len(self.graph.node)}.{op_type}", *inputs, **attributes)
-
-    def _fields(self, start: int, stop: int) -> str:
-        return self._step("Slice", self._table, *map(self._out.integers, (start, stop, 2)))
-
-    def _corners(self) -> str:
+    def corners(self) -> str:
         centre, half = (
-            self._fields(0, 2),
-            self._step("Mul", self._fields(2, 4), self._out.floats(0.5)),
+            self.fields(0, 2),
+            self.step("Mul", self.fields(2, 4), self.floats(0.5)),
         )
-        low, high = self._step("Sub", centre, half), self._step("Add", centre, half)
-        return self._step("Concat", low, high, axis=2)
+        low, high = self.step("Sub", centre, half), self.step("Add", centre, half)
+        return self.step("Concat", low, high, axis=2)
 
-    def _scored(self, probabilities: str) -> str:
-        objectness = self._fields(OBJECTNESS, BOX_FIELDS)
-        if self._manifest.score_rule == "objectness":
+    def scored(self, probabilities: str) -> str:
+        objectness = self.fields(OBJECTNESS, BOX_FIELDS)
+        if self.manifest.objectness_only:
             return objectness
-        return self._step("Mul", objectness, probabilities)
+        return self.step("Mul", objectness, probabilities)
 
-    def _best_class(self) -> tuple[str, str]:
+    def best_class(self) -> tuple[str, str]:
         """Each box's score and class id, (batch, boxes, 1)."""
-        classes = self._fields(BOX_FIELDS, self._manifest.fields)
-        best = self._step("ArgMax", classes, axis=2, keepdims=1)
-        if self._manifest.score_rule == "product":
-            classes = self._step("GatherElements", classes, best, axis=2)
-        return self._scored(classes), best
+        classes = self.fields(BOX_FIELDS, self.manifest.fields)
+        best = self.step("ArgMax", classes, axis=2, keepdims=1)
+        if not self.manifest.objectness_only:
+            classes = self.step("GatherElements", classes, best, axis=2)
+        return self.scored(classes), best
 
-    def _top(self, scores: str, count: int) -> tuple[str, str]:
-        values = self._step("TopK", scores, self._out.integers(count), axis=1)
-        self.graph.node[-1].output.append(indices := f"{values}.indices")
-        return values, indices
 
-    def _rows(self, boxes: str, order: str) -> str:
-        column = self._step("Reshape", order, self._out.integers(0, -1, 1))
-        spread = self._step("Tile", column, self._out.integers(1, 1, 4))
-        return self._step("GatherElements", boxes, spread, axis=1)
+def beside(model: Path, suffix: str) -> Path:
+    return model.with_name(model.name + suffix)
+
+
+def check_file_name(model: Path) -> None:
+    if one_line(model.name) != model.name:
+        raise YoloshipError(f"{model.name!r}: a config cannot hold that file name. Use --out.")
+
+
+def one_line(text: str) -> str:
+    return "".join(" " if unicodedata.category(c) in _NOT_TEXT else c for c in text).strip()
+
+
+def label_lines(manifest: Manifest) -> list[str]:
+    """Never empty and never two lines, either of which would shift every later class."""
+    return [one_line(name) or str(index) for index, name in enumerate(manifest.names)]
+
+
+def as_text(lines: list[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)

@@ -8,11 +8,12 @@ from pathlib import Path
 from google.protobuf.text_encoding import CEscape
 from onnx import TensorProto
 
-from yoloship.artefact.manifest import Manifest
-from yoloship.export.targets.deployment import host_tensors
-from yoloship.export.targets.labels import as_text, label_lines
+from yoloship.artefact.manifest import BatchRange, Manifest
+from yoloship.export.source import SourceModel
+from yoloship.export.targets.deployment import Tensor, as_text, label_lines
+from yoloship.export.targets.nms import Nms
 
-DEFAULT_REPOSITORY = "model_repository"
+DEFAULT_REPOSITORY, DEFAULT_BATCH = "model_repository", BatchRange(1, 4, 8)
 _TYPES: dict[int, str] = {TensorProto.FLOAT: "TYPE_FP32", TensorProto.INT32: "TYPE_INT32"}
 
 
@@ -22,13 +23,18 @@ def model_path(repository: Path, source: Path) -> Path:
     return repository / name / "1" / "model.onnx"
 
 
-def repository_files(model: Path, manifest: Manifest) -> dict[Path, str]:
-    folder = model.parents[1]
-    return {
-        folder / "config.pbtxt": _config(folder.name, manifest),
-        folder / "labels.txt": as_text(label_lines(manifest)),
-        folder / "client.py": Path(__file__).with_name("triton_client.py").read_text("utf-8"),
-    }
+class TritonServer(Nms):
+    def side_files(self, model: Path, manifest: Manifest) -> dict[Path, str]:
+        folder = model.parents[1]
+        return {
+            folder / "config.pbtxt": _config(folder.name, manifest, self.tensors(manifest)),
+            folder / "labels.txt": as_text(label_lines(manifest)),
+            folder / "client.py": Path(__file__).with_name("triton_client.py").read_text("utf-8"),
+        }
+
+    def batch(self, source: SourceModel, asked: BatchRange | None) -> BatchRange | None:
+        settled = asked or source.fixed_batch or source.manifest.batch.dynamic
+        return asked if settled else DEFAULT_BATCH
 
 
 def how_to_serve(model: Path, manifest: Manifest) -> str:
@@ -43,7 +49,7 @@ def how_to_serve(model: Path, manifest: Manifest) -> str:
     return f"In Triton's container, run: {shlex.join(build)} --stronglyTyped && {serve}"
 
 
-def _config(name: str, manifest: Manifest) -> str:
+def _config(name: str, manifest: Manifest, tensors: list[Tensor]) -> str:
     batch = manifest.batch
     # A plan suits one TensorRT version and GPU, so ONNX is served unless only TensorRT can run it.
     platform = "tensorrt_plan" if manifest.target == "tensorrt" else "onnxruntime_onnx"
@@ -53,7 +59,7 @@ def _config(name: str, manifest: Manifest) -> str:
         f"platform: {_quoted(platform)}",
         f"max_batch_size: {batch.max if batch.dynamic else 0}",
     ]
-    for index, tensor in enumerate(host_tensors(manifest)):
+    for index, tensor in enumerate(tensors):
         dims = list(tensor.shape if batch.dynamic else (batch.max, *tensor.shape))
         fields = f"name: {_quoted(tensor.name)} data_type: {_TYPES[tensor.type]} dims: {dims}"
         lines.append(f"{'output' if index else 'input'} {{ {fields} }}")

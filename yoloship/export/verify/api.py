@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,16 +9,23 @@ from pathlib import Path
 from yoloship.artefact.manifest import Canvas, Manifest, Size
 from yoloship.artefact.onnx_file import describe
 from yoloship.artefact.options import ModelOptions
-from yoloship.artefact.reader import artefact_kind, onnx_beside, read_manifest
+from yoloship.artefact.reader import (
+    artefact_kind,
+    open_engine,
+    open_onnx,
+    read_manifest,
+)
 from yoloship.errors import ModelError, YoloshipError
-from yoloship.export.source import SourceModel, open_source
+from yoloship.export.source import open_source
 from yoloship.export.verify.report import ParityReport, Stage
-from yoloship.export.verify.stages import Verifier
+from yoloship.export.verify.stages import Reference, check_engine, check_fused, check_onnx
+from yoloship.extras import explain_missing_extras
 from yoloship.files import PathLike, sha256_of
 
 log = logging.getLogger(__name__)
 
 
+@explain_missing_extras()
 def parity(
     model: PathLike,
     artefacts: Sequence[PathLike] | PathLike = (),
@@ -49,23 +55,22 @@ def parity(
                 *(model, model),
             )
         source = open_source(model, options)
-        verifier = Verifier(source, pictures)
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "temporary.onnx")).write_bytes(_described_onnx(source))
-            stage = verifier.onnx_stage(path, Path(path.name))
-        return ParityReport(source.description, (*verifier.fused_stages(), stage))
+        reference = Reference.of(source, pictures)
+        describe(proto := source.onnx(), source.manifest)
+        stage = check_onnx(reference, Path("temporary.onnx"), content=proto.SerializeToString())
+        return ParityReport(source.description, (*check_fused(reference), stage))
 
-    verifiers: dict[Canvas, Verifier] = {}
+    references: dict[Canvas, Reference] = {}
     stages: list[Stage] = []
     for path in paths:
         if artefact_kind(path) == "graph":
             raise ModelError(f"{path}: parity checks .onnx and .engine files against MODEL.")
         described = read_manifest(path, ModelOptions(size=size, manifest=manifest))
-        if described.canvas not in verifiers:
+        if described.canvas not in references:
             source = open_source(model, replace(options, size=described.canvas))
-            verifiers[described.canvas] = Verifier(source, pictures)
-            stages += verifiers[described.canvas].fused_stages()
-        stages += _artefact_stages(verifiers[described.canvas], path, described, manifest)
+            references[described.canvas] = Reference.of(source, pictures)
+            stages += check_fused(references[described.canvas])
+        stages += _artefact_stages(references[described.canvas], path, described, manifest)
     return ParityReport(source.description, tuple(stages))
 
 
@@ -79,25 +84,20 @@ def sample_images(data: PathLike | None, images: PathLike | None) -> list[Path]:
     return image_paths(data, images)
 
 
-def _described_onnx(source: SourceModel) -> bytes:
-    describe(proto := source.onnx(), source.manifest)
-    return bytes(proto.SerializeToString())
-
-
 def _artefact_stages(
-    verifier: Verifier, path: Path, manifest: Manifest, given_onnx: PathLike | None
+    reference: Reference, path: Path, manifest: Manifest, given_onnx: PathLike | None
 ) -> list[Stage]:
     if artefact_kind(path) == "onnx":
-        return [verifier.onnx_stage(path, path, manifest.canvas)]
-    origin = Path(given_onnx or onnx_beside(path))
+        return [check_onnx(reference, path, manifest.canvas)]
+    origin = (plan := open_engine(path, ModelOptions(manifest=given_onnx))).built_from
     if not manifest.engine or (
         origin.is_file() and sha256_of(origin) == manifest.engine.onnx_sha256
     ):
-        return [verifier.onnx_stage(origin, origin), verifier.engine_stage(path, manifest, path)]
+        return [check_onnx(reference, origin), check_engine(reference, plan, open_onnx(origin))]
     absent = "is absent or not the file that it was built from."
     if manifest.quantisation:
         raise ModelError(f"{path}: {origin}, which holds its calibration, {absent}")
-    engine = verifier.engine_stage(path, manifest, path)
+    engine = check_engine(reference, plan, None)
     if engine.status == "built, not run":
         raise ModelError(
             f"{path}: nothing here can run it, and {origin}, which would be checked instead, "

@@ -1,17 +1,20 @@
 """Measure how far one network's outputs lie from another's."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from yoloship.artefact.manifest import BOX_FIELDS, Manifest
+from yoloship.artefact.manifest import Manifest
 from yoloship.artefact.records import Norm
 from yoloship.export.verify.report import UNBOUNDED, BoxCounts, Errors
 from yoloship.runtime import formulas
-from yoloship.runtime.decode import OBJECTNESS, Floats, decode, decode_all
+from yoloship.runtime.decode import OBJECTNESS, Floats, class_scores, decode, decode_all
 from yoloship.runtime.detections import Settings
+from yoloship.runtime.letterbox import Canvases
 from yoloship.runtime.nms import nms
 from yoloship.runtime.probe import relative_error
+from yoloship.runtime.runner import Runner
 
 BEST_CELLS = 100
 SAME_BOX_IOU = np.float32(0.9)
@@ -37,6 +40,13 @@ class Outputs(NamedTuple):
         return Outputs(other, [[decode_all(outputs, self.manifest)] for outputs in self.images])
 
 
+def run(runner: Runner, batches: Iterable[Canvases]) -> Outputs:
+    images = [
+        list(maps) for batch in batches for maps in zip(*runner.run_network(batch), strict=True)
+    ]
+    return Outputs(runner.manifest, images)
+
+
 def measure(found: Outputs, reference: Outputs, norm: Norm = "max") -> Errors:
     """Cells are compared by index, so "no boxes on either side" proves nothing and cannot pass."""
     if not (found.finite() and reference.finite()):
@@ -50,7 +60,7 @@ def measure(found: Outputs, reference: Outputs, norm: Norm = "max") -> Errors:
             raw += [relative_error(a, b, 1, norm) for a, b in zip(ours, theirs, strict=True)]
         else:
             raw.append(relative_error(table, expected, unit, norm))
-        best = np.union1d(_best_cells(table), _best_cells(expected))
+        best = np.union1d(*(_best_cells(each, reference.manifest) for each in (table, expected)))
         best_cells.append(relative_error(table[best], expected[best], unit, norm))
     return Errors(max(raw), max(best_cells))
 
@@ -69,5 +79,5 @@ def count_boxes(found: Outputs, reference: Outputs) -> BoxCounts:
     return BoxCounts(*counts.tolist())
 
 
-def _best_cells(table: Floats) -> np.ndarray:
-    return np.argsort(table[:, OBJECTNESS] * table[:, BOX_FIELDS:].max(axis=1))[-BEST_CELLS:]
+def _best_cells(table: Floats, manifest: Manifest) -> np.ndarray:
+    return np.argsort(class_scores(table, manifest).max(axis=1))[-BEST_CELLS:]

@@ -5,27 +5,36 @@ from collections.abc import Iterable
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from yoloship.artefact.manifest import Manifest
 from yoloship.artefact.onnx_file import restore_float
-from yoloship.export.onnx.half import HALF_SUFFIX
-from yoloship.export.source import SourceModel, Trace
-from yoloship.runtime.backends.onnx_runtime import open_session
+from yoloship.artefact.onnx_graph import OnnxView
+from yoloship.artefact.onnx_session import open_session
+from yoloship.artefact.reader import OnnxModel
+from yoloship.export.quantise.formats import MIN_SCALE
+from yoloship.export.quantise.qdq import dequantised
+from yoloship.export.quantise.topology import Topology
+from yoloship.export.source import SourceModel
 from yoloship.runtime.decode import Floats
 
 # Of a tensor's largest value. Folding on another machine moves the last bits, and no more.
 WEIGHT_TOLERANCE = 1e-5
 # Of a layer's largest result: well over rounding, and under any fault that fails the outputs.
 LAYER_TOLERANCE = {"fp32": 1e-4, "fp16": 3e-2}
+# Of a channel's largest weight. FP8 has three bits after the point; INT8 may be a whole
+# step out, and a file that was placed anew has been rounded twice.
+WEIGHT_ROUNDING = {"int8": 1 / 40, "fp8": 1 / 16}
+BIAS_ROUNDING = 0.01  # of a layer's largest bias, plus one
+
+Trace = Iterable[tuple[str, Floats]]
 
 
 def first_changed_weight(proto: onnx.ModelProto, source: SourceModel) -> str | None:
     """The layer of the first tensor that is not the source's, however little the outputs move."""
-    stored = {tensor.name: tensor for tensor in proto.graph.initializer}
+    view = OnnxView(proto)
     for key, expected in source.constants().items():
-        if key in stored:
-            found = numpy_helper.to_array(stored[key])
+        if key in view.constants:
+            found = view.array(key)
             if found.shape != expected.shape:
                 return key.rpartition(".")[0] or key
             if np.array_equal(found, expected.astype(found.dtype, copy=False)):
@@ -37,9 +46,7 @@ def first_changed_weight(proto: onnx.ModelProto, source: SourceModel) -> str | N
     return None
 
 
-def first_divergent_result(
-    expected: Trace, found: Iterable[tuple[str, Floats]], tolerance: float
-) -> str | None:
+def first_divergent_result(expected: Trace, found: Trace, tolerance: float) -> str | None:
     """Compare by name: a layer that survives fusion and export keeps its name and its value."""
     results = dict(found)
     for name, reference in expected:
@@ -61,4 +68,30 @@ def trace_onnx(proto: onnx.ModelProto, manifest: Manifest, image: Floats) -> Tra
     session = open_session(proto, "The exported file", literal=True)
     feed = {session.get_inputs()[0].name: image.repeat(manifest.batch.min, axis=0)}
     for name, value in zip(names, session.run(names, feed), strict=True):
-        yield name.removesuffix(HALF_SUFFIX), np.atleast_1d(value)[:1]
+        yield name, np.atleast_1d(value)[:1]
+
+
+def first_changed_layer(model: OnnxModel, exact: Topology) -> str | None:
+    """The first convolution whose weights lie further from the source's than rounding goes."""
+    found, expected = _parameters(Topology(dequantised(model.proto))), _parameters(exact)
+    for layer, (weights, bias) in expected.items():
+        if layer not in found or found[layer][0].shape != weights.shape:
+            return layer
+        largest = np.abs(weights).max(axis=(1, 2, 3), keepdims=True)
+        allowed = WEIGHT_ROUNDING[model.manifest.precision] * largest + MIN_SCALE["tensorrt"]
+        if not (
+            (np.abs(found[layer][0] - weights) <= allowed).all()
+            and np.abs(found[layer][1] - bias).max() <= BIAS_ROUNDING * (np.abs(bias).max() + 1)
+        ):
+            return layer
+    return None
+
+
+def _parameters(network: Topology) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    return {
+        layer: (
+            network.array(node.input[1]),
+            network.array(node.input[2]) if any(node.input[2:]) else np.zeros(1),
+        )
+        for layer, node in network.convolutions.items()
+    }

@@ -12,77 +12,46 @@ import onnx
 from msgspec.structs import replace
 from onnx import TensorProto, helper
 
-from yoloship.artefact.manifest import BOX_FIELDS, Manifest
-from yoloship.artefact.onnx_file import HOST_INPUT, HOST_PREFIX, HOST_TABLE, dimensions, read_onnx
-from yoloship.artefact.records import TOP_K_LIMIT, FrozenNms, Host
+from yoloship.artefact.manifest import Manifest
+from yoloship.artefact.onnx_file import HOST_INPUT, HOST_PREFIX, HOST_TABLE
+from yoloship.artefact.onnx_graph import dimensions
+from yoloship.artefact.onnx_session import open_session
+from yoloship.artefact.reader import OnnxModel
 from yoloship.errors import ModelError
-from yoloship.export.targets.deployment import host_tensors
-from yoloship.runtime import formulas
-from yoloship.runtime.backends.onnx_runtime import CpuNetwork, open_session
-from yoloship.runtime.decode import OBJECTNESS, Floats, decode
-from yoloship.runtime.detections import Settings
-from yoloship.runtime.nms import nms
+from yoloship.export.targets import DEPLOYMENTS
+from yoloship.export.targets.deployment import Tensor
+from yoloship.export.verify.compare import Outputs, run
+from yoloship.runtime.backends import open_runner
+from yoloship.runtime.decode import OBJECTNESS, Floats
+from yoloship.runtime.letterbox import Canvases
+from yoloship.runtime.runner import PLAIN
 
 ROUNDING = 1e-6  # relative: a few steps of float32
 
 
-class HostedNetwork:
-    """The file as written. It gives its decoded table, and checks its own outputs on every run."""
-
-    backend = "onnxruntime"
-
-    def __init__(self, path: Path, manifest: Manifest, label: Path) -> None:
-        assert manifest.host
-        self._host: Host = manifest.host
-        self.manifest = replace(manifest, host=None)
-        proto = read_onnx(path)
-        _check_tensors(proto, manifest, label)
-        # Pictures may hold no object at all, and then prove little: a crowd always does.
-        crowd = _crowded_tables(manifest)
-        outputs = open_session(_tail_of(proto), label).run(None, {HOST_TABLE: crowd})
-        self.faithful = self._follow(crowd, outputs)
-        proto.graph.output.insert(0, _table_value())
-        # Without levels, the adapter takes the outputs as the graph declares them.
-        self._network = CpuNetwork(proto, replace(manifest, levels=()), label)
-
-    def run(self, batch: Floats) -> list[Floats]:
-        tables, *outputs = self._network.run(batch)
-        self.faithful &= bool(np.isfinite(tables).all()) and self._follow(tables, outputs)
-        return [tables]
-
-    def _follow(self, tables: Floats, outputs: Sequence[np.ndarray]) -> bool:
-        return all(
-            any(_same(found, expected) for expected in self._readings(table))
-            for table, *found in zip(tables, *outputs, strict=True)
-        )
-
-    def _readings(self, table: Floats) -> list[list[np.ndarray]]:
-        """What one image's outputs may be."""
-        if frozen := self._host.nms:
-            # An IoU that rounds to the threshold may fall on either side of it.
-            ious = (min(frozen.iou * (1 + side * ROUNDING), 1) for side in (0, -1, 1))
-            return [self._final_boxes(table, replace(frozen, iou=iou)) for iou in ious]
-        classes, scores = table[:, BOX_FIELDS:], table[:, OBJECTNESS, None]
-        if self.manifest.score_rule == "product":
-            scores = scores * classes
-        if self._host.layout == "frigate":
-            return [[np.hstack([table[:, :OBJECTNESS], scores]).T]]
-        corners = formulas.corners(*table[:, :OBJECTNESS].T)
-        return [[np.stack([*corners, scores.max(axis=1), classes.argmax(axis=1)], axis=1)]]
-
-    def _final_boxes(self, table: Floats, frozen: FrozenNms) -> list[np.ndarray]:
-        rows = frozen.max_detections
-        settings = Settings(
-            conf=frozen.conf, iou=frozen.iou, max_candidates=TOP_K_LIMIT, max_detections=rows
-        )
-        kept = nms(decode([table], self.manifest, settings), settings)
-        padding = 0, rows - len(kept.score)
-        return [
-            np.array([len(kept.score)]),
-            np.pad(kept.xyxy, (padding, (0, 0))),
-            np.pad(kept.score, padding),
-            np.pad(kept.class_id, padding),
-        ]
+def run_whole_file(
+    proto: onnx.ModelProto, manifest: Manifest, label: Path, batches: list[Canvases]
+) -> tuple[Outputs, bool]:
+    """The decoded tables inside the file as written, and whether its outputs follow from them."""
+    assert manifest.host
+    deployment = DEPLOYMENTS[manifest.host.layout]
+    found = [
+        Tensor(value.name, tuple(dimensions(value)[1:]), value.type.tensor_type.elem_type)
+        for value in (*proto.graph.input, *proto.graph.output)
+    ]
+    if found != (expected := deployment.tensors(manifest)):
+        raise ModelError(f"{label}: its manifest needs tensors {expected}, but it has {found}.")
+    # Pictures may hold no object at all, and then prove little: a crowd always does.
+    crowd = _crowded_tables(manifest)
+    outputs = open_session(_tail_of(proto), label).run(None, {HOST_TABLE: crowd})
+    proto.graph.output.insert(0, _table_value())
+    # Without levels, the runner takes the outputs as the graph declares them.
+    whole = run(open_runner(OnnxModel(proto, replace(manifest, levels=()), label), PLAIN), batches)
+    tables = Outputs(replace(manifest, host=None), [image[:1] for image in whole.images])
+    return tables, tables.finite() and all(
+        any(_same(given, way) for way in deployment.expected_outputs(table, manifest))
+        for table, *given in [*zip(crowd, *outputs, strict=True), *whole.images]
+    )
 
 
 def _same(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> bool:
@@ -90,15 +59,6 @@ def _same(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> bool:
         a.shape == b.shape and np.allclose(a, b, rtol=ROUNDING, atol=ROUNDING)
         for a, b in zip(found, expected, strict=True)
     )
-
-
-def _check_tensors(proto: onnx.ModelProto, manifest: Manifest, label: Path) -> None:
-    found = [
-        (value.name, value.type.tensor_type.elem_type, tuple(dimensions(value)[1:]))
-        for value in (*proto.graph.input, *proto.graph.output)
-    ]
-    if found != (expected := [tuple(tensor) for tensor in host_tensors(manifest)]):
-        raise ModelError(f"{label}: its manifest needs tensors {expected}, but it has {found}.")
 
 
 def _table_value() -> onnx.ValueInfoProto:

@@ -30,7 +30,7 @@ class BoxCounts(Struct, frozen=True):
 
 class Stage(Struct, frozen=True):
     name: Literal["fused", "onnx", "engine"]
-    status: Literal["passed", "failed", "built, not run"]
+    status: Literal["passed", "failed", "built, not run"] = "failed"
     artefact: str | None = None
     errors: Errors | None = None
     limits: Errors | None = None

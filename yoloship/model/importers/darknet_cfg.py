@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from yoloship.artefact.foreign_defaults import numbered_names
 from yoloship.artefact.manifest import Canvas
+from yoloship.artefact.options import numbered_names
 from yoloship.errors import ModelError
 from yoloship.model.graph import DarknetSource, Model
 from yoloship.model.importers.darknet_layers import Convolution, Head, LayerReader

@@ -1,14 +1,13 @@
 """Write a Darknet model back as .weights, .cfg and .names."""
 
 import struct
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 from yoloship.artefact.manifest import Manifest
 from yoloship.errors import ModelError
-from yoloship.files import PathLike, staged
+from yoloship.files import PathLike, write_together
 from yoloship.model.graph import Model
 from yoloship.model.importers.darknet_cfg import DarknetNetwork, parse_cfg
 from yoloship.model.importers.darknet_sections import Section
@@ -33,15 +32,11 @@ def write_darknet(model: Model, path: PathLike) -> None:
     if network.model.graph != model.graph:
         raise ModelError(f"{path}: the model's layers are no longer those of its cfg.")
 
-    # No file is replaced until all three are written.
-    with ExitStack() as files:
-        with files.enter_context(staged(path)).open("wb") as file:
-            file.write(model.darknet.header or _NEW_HEADER)
-            for key in (key for conv in network.convolutions for key in conv.keys):
-                file.write(np.ascontiguousarray(model.weights[key], VALUE).data)
-        names = "".join(" ".join(name.splitlines()) + "\n" for name in manifest.names)
-        files.enter_context(staged(cfg_path)).write_bytes(text.encode())
-        files.enter_context(staged(names_path)).write_bytes(names.encode())
+    keys = [key for conv in network.convolutions for key in conv.keys]
+    tensors = [np.ascontiguousarray(model.weights[key], VALUE).data for key in keys]
+    weights = b"".join([model.darknet.header or _NEW_HEADER, *tensors])
+    names = "".join(" ".join(name.splitlines()) + "\n" for name in manifest.names)
+    write_together({path: weights, cfg_path: text.encode(), names_path: names.encode()})
 
 
 def _revised_cfg(network: DarknetNetwork, manifest: Manifest) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from yoloship.artefact.names import renamed
+from yoloship.artefact.options import renamed
 from yoloship.errors import ModelError
 from yoloship.files import PathLike, read_text
 from yoloship.model.graph import Model

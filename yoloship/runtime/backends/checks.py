@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from yoloship.artefact.manifest import Manifest, Precision
+from yoloship.artefact.onnx_graph import dimensions
+from yoloship.artefact.reader import OnnxModel
 from yoloship.errors import ModelError
 
 
@@ -19,3 +21,10 @@ def check_shapes(manifest: Manifest, shapes: Sequence[Sequence[object]], origin:
     expected = [manifest.input_shape, *manifest.output_shapes]
     if (found := [tuple(shape[1:]) for shape in shapes]) != expected:
         raise ModelError(f"{origin}: its manifest needs tensors {expected}, but it has {found}.")
+
+
+def check_onnx(model: OnnxModel, precision: Precision | None) -> None:
+    check_precision(model.manifest, precision, model.origin)
+    if model.manifest.levels:  # a foreign file's manifest was read from these very shapes
+        ends = *model.proto.graph.input, *model.proto.graph.output
+        check_shapes(model.manifest, [dimensions(value) for value in ends], model.origin)

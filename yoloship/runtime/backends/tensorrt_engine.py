@@ -10,60 +10,71 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from yoloship.artefact.manifest import BatchRange, Manifest, Precision
-from yoloship.artefact.options import ModelOptions
-from yoloship.artefact.reader import onnx_beside, read_manifest
+from yoloship.artefact.manifest import BatchRange, Manifest
+from yoloship.artefact.reader import Engine, onnx_beside
 from yoloship.cache import CacheFile
-from yoloship.errors import DeviceError, ModelError
-from yoloship.extras import require
+from yoloship.errors import DeviceError, MissingExtraError, ModelError
+from yoloship.extras import install_command
+from yoloship.runtime import devices
 from yoloship.runtime.backends.checks import check_precision, check_shapes
-from yoloship.runtime.backends.tensorrt_library import TensorRT, installed_flavours, load_tensorrt
-from yoloship.runtime.devices import Gpu, choose_gpu, driver_version
+from yoloship.runtime.backends.tensorrt_library import (
+    Flavour,
+    TensorRT,
+    can_run,
+    installed_flavours,
+    load_tensorrt,
+)
+from yoloship.runtime.devices import DRIVER_ADVICE, Gpu, choose_gpu, placed
 from yoloship.runtime.gpu.interface import ALIGNMENT, Cuda, DeviceArray
-from yoloship.runtime.runner import Runner
+from yoloship.runtime.runner import Runner, RunOptions
 
 log = logging.getLogger(__name__)
 
 
-def open_pipeline(
-    path: Path, options: ModelOptions, device: str, precision: Precision | None
-) -> Runner:
-    manifest = read_manifest(path, options)
-    check_precision(manifest, precision, path)
+def describe() -> str:
+    if devices.driver_version() is None:
+        raise DeviceError(f"An engine needs an NVIDIA GPU. {DRIVER_ADVICE}")
+    gpu = choose_gpu("cuda")
+    if not (usable := [flavour for flavour in installed_flavours() if can_run(flavour, gpu)]):
+        raise MissingExtraError(f"No TensorRT here targets {gpu}. Run {install_command('trt')}.")
+    return placed(" or ".join(str(load_tensorrt(flavour)) for flavour in usable), True)
+
+
+def open_runner(engine: Engine, run: RunOptions) -> Runner:
+    _, manifest, path, built_from = engine
+    check_precision(manifest, run.precision, path)
     if manifest.host:
         raise ModelError(
             f"{path}: layout {manifest.host.layout} is for other programs. Here, use "
-            f"{options.manifest or onnx_beside(path)}, or export that with --layout decoded."
+            f"{built_from}, or export that with --layout decoded."
         )
-    if (gpu := choose_gpu(device)) is None:
+    if (gpu := choose_gpu(run.device)) is None:
         raise DeviceError(
             f"{path}: an engine runs only on an NVIDIA GPU, with the `cuda` extra installed. "
-            f"On the CPU, use the ONNX file that it was built from, "
-            f"{options.manifest or onnx_beside(path)}."
+            f"On the CPU, use the ONNX file that it was built from, {built_from}."
         )
-    return open_plan(path, manifest, gpu)
+    from yoloship.runtime.gpu.runner import open_on_gpu
+
+    library = load_tensorrt(flavour_for(manifest))
+    return open_on_gpu(gpu, lambda cuda: EngineNetwork(engine, library, gpu, cuda))
 
 
-def open_plan(path: Path, manifest: Manifest, gpu: Gpu) -> Runner:
+def flavour_for(manifest: Manifest) -> Flavour:
     flavours = [manifest.engine.builder] if manifest.engine else installed_flavours()
-    library = load_tensorrt(flavours[0] if flavours else "tensorrt")
-    open_on_gpu = require("yoloship.runtime.gpu.runner").open_on_gpu
-    return open_on_gpu(gpu, lambda cuda: EngineNetwork(path, manifest, library, gpu, cuda))
+    return flavours[0] if flavours else "tensorrt"
 
 
 class EngineNetwork:
-    def __init__(
-        self, path: Path, manifest: Manifest, library: TensorRT, gpu: Gpu, cuda: Cuda
-    ) -> None:
-        self.library, self.backend = library, library.flavour
-        plan = path.read_bytes()
+    def __init__(self, stored: Engine, library: TensorRT, gpu: Gpu, cuda: Cuda) -> None:
+        self.library, self.backend = library, str(library.flavour)
+        plan, manifest, path, _ = stored
         runtime = library.module.Runtime(library.logger)
         if (engine := runtime.deserialize_cuda_engine(plan)) is None:
             raise _load_error(path, manifest, library, gpu)
         self._read_tensors(engine, manifest, path)
         self._objects = _Objects(runtime, engine)
         if self.backend == "tensorrt_rtx":
-            inputs = plan, library.version, str(gpu), driver_version()
+            inputs = plan, library.version, str(gpu), devices.driver_version()
             self._kernels = CacheFile("rtx-kernels", inputs)
             self._objects = _Objects(runtime, engine, *self._configure_rtx(engine))
 

@@ -7,12 +7,16 @@ import logging
 from collections import deque
 from typing import Any, Literal
 
+from yoloship.artefact.manifest import Precision
 from yoloship.errors import DeviceError, MissingExtraError
 from yoloship.extras import install_command
+from yoloship.runtime.devices import Gpu
 
 Flavour = Literal["tensorrt", "tensorrt_rtx"]
 SUPPORTED_MAJORS: dict[Flavour, tuple[int, ...]] = {"tensorrt": (10, 11), "tensorrt_rtx": (1,)}
 EXTRAS: dict[Flavour, str] = {"tensorrt": "trt", "tensorrt_rtx": "trt-rtx"}
+RTX_CAPABILITIES = ((8, 0), (8, 6), (8, 9))  # its default targets, with 12.0 and later
+FP8_CAPABILITY = (8, 9)
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +64,15 @@ class TensorRT:
 def installed_flavours() -> list[Flavour]:
     """Classic TensorRT comes first: TensorRT-RTX does not target Jetson or H100."""
     return [flavour for flavour in SUPPORTED_MAJORS if importlib.util.find_spec(flavour)]
+
+
+def can_run(flavour: str, gpu: Gpu | None, precision: Precision = "fp32") -> bool:
+    """Whether this machine has the library and a GPU for plans of this flavour."""
+    if gpu is None or flavour not in installed_flavours():
+        return False
+    if precision == "fp8" and gpu.capability < FP8_CAPABILITY:
+        return False
+    return flavour == "tensorrt" or gpu.capability in RTX_CAPABILITIES or gpu.capability >= (12, 0)
 
 
 load_tensorrt = functools.cache(TensorRT)

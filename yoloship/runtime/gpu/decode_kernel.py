@@ -8,7 +8,7 @@ from numba import cuda
 
 from yoloship.artefact.manifest import BOX_FIELDS
 from yoloship.runtime.decode import OBJECTNESS
-from yoloship.runtime.formulas import ONE, ZERO
+from yoloship.runtime.formulas import ZERO
 from yoloship.runtime.gpu import device_formulas as formulas
 from yoloship.runtime.gpu import records as at
 from yoloship.runtime.gpu.device_formulas import device_function
@@ -76,7 +76,7 @@ def decode_kernel(
         for class_id in range(start, stop):
             value = np.float32(outputs[first + (BOX_FIELDS + class_id) * step])
             probability = value if rule == at.DECODED_RULE else formulas.sigmoid(value)
-            score = objectness * (ONE if objectness_only else probability)
+            score = formulas.score(objectness, probability, objectness_only)
             if score > thresholds[at.CLASS_FLOORS + class_id]:
                 place = cuda.atomic.add(status, image * at.STATUS_WORDS + at.CANDIDATES, 1)
                 word = 2 * (image * capacity + place)  # little-endian: the low word comes first

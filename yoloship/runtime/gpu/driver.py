@@ -11,9 +11,8 @@ from cuda.bindings import driver
 from numpy.typing import NDArray
 
 from yoloship.errors import DeviceError, ImageError
-from yoloship.runtime.devices import Gpu
 from yoloship.runtime.gpu.arguments import Signature, c_types, pack, signature_of
-from yoloship.runtime.gpu.interface import BorrowedArray, DeviceArray, KernelArgument
+from yoloship.runtime.gpu.interface import BorrowedArray, DeviceArray, Gpu, KernelArgument
 
 MAX_THREADS = 1024
 LEGACY_STREAM = 1

@@ -14,6 +14,15 @@ from yoloship.artefact.manifest import Manifest
 ALIGNMENT = 256  # bytes; TensorRT requires it of every tensor
 
 
+class Gpu(NamedTuple):
+    ordinal: int
+    name: str
+    capability: tuple[int, int]
+
+    def __str__(self) -> str:
+        return "{} (compute capability {}.{})".format(self.name, *self.capability)
+
+
 @dataclass(frozen=True)
 class DeviceArray:
     """A C-ordered view of GPU memory that it does not own. A kernel gets it as a flat pointer."""

@@ -17,6 +17,7 @@ from yoloship.runtime.gpu.memory import Block
 from yoloship.runtime.gpu.plan import Plan
 from yoloship.runtime.gpu.postprocess import Capacity
 from yoloship.runtime.gpu.preprocess import Preprocess
+from yoloship.runtime.letterbox import Canvases, as_floats
 from yoloship.runtime.runner import time_each
 
 MAX_PLANS = 8  # each holds its buffers and its graph; the least recently used goes first
@@ -45,7 +46,7 @@ class GpuRunner:
         self.device, self.device_name = f"cuda:{cuda.ordinal}", cuda.name
         self._preprocess = Preprocess(cuda, self.manifest)
         self._plans: OrderedDict[Capacity, Plan] = OrderedDict()
-        # Also runs when a pipeline is dropped unclosed. At exit, the driver frees everything.
+        # Also runs when a runner is dropped unclosed. At exit, the driver frees everything.
         self._release = weakref.finalize(
             self, _release, cuda, self._plans, self._preprocess, [self._network]
         )
@@ -60,8 +61,8 @@ class GpuRunner:
             for index, at in enumerate(placements)
         ]
 
-    def run_network(self, batch: Floats) -> list[Floats]:
-        cuda = self._cuda
+    def run_network(self, canvases: Canvases) -> list[Floats]:
+        cuda, batch = self._cuda, as_floats(canvases)
         with self._session(len(batch), Settings()) as plan:
             arrays = [plan.input, *plan.outputs]
             mirror = Block(cuda, [(array.shape, array.dtype) for array in arrays], mirrored=True)

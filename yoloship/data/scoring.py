@@ -1,0 +1,39 @@
+"""Run a network over a split and score it: for `eval`, validation and the accuracy gate alike."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from yoloship.data.metrics import Evaluator, Metrics
+from yoloship.data.records import Split
+from yoloship.media.sources import read_batches
+from yoloship.runtime.detections import Detections, Settings
+from yoloship.runtime.detector import Detector
+from yoloship.runtime.runner import Runner
+
+
+def detect_files(
+    runner: Runner | Detector, paths: Sequence[Path], settings: Settings | None = None
+) -> Iterator[Detections]:
+    """By default with the *eval* preset."""
+    settings = settings or Settings.for_evaluation(runner.manifest)
+    shown = tqdm(paths, "eval", leave=False, disable=None)
+    for frames in read_batches(shown, runner.manifest.batch.max):
+        for frame in frames:
+            if frame.error:  # scoring the rest would give a figure that compares with nothing
+                raise frame.error
+        yield from runner.detect(
+            [each.pixels for each in frames if each.pixels is not None], settings
+        )
+
+
+def score(split: Split, found: Iterable[Detections], class_id: np.ndarray | None = None) -> Metrics:
+    """`found` follows the split's order. `class_id` is from `match_classes`, if names differ."""
+    evaluator = Evaluator(split)
+    for index, boxes in enumerate(found):
+        ids = boxes.class_id if class_id is None else class_id[boxes.class_id]
+        evaluator.add(index, replace(boxes, class_id=ids, names=split.names))
+    return evaluator.result()
