@@ -1,9 +1,13 @@
 """The alternatives, each as a competent user would write it: a BGR frame in, source boxes out."""
 
 import importlib.util
+import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -16,14 +20,18 @@ from yoloship.artefact.manifest import Manifest
 from yoloship.artefact.onnx_session import onnxruntime
 from yoloship.export.onnx.half import convert_to_half
 from yoloship.export.onnx.writer import to_onnx
+from yoloship.export.quantise.samples import choose_samples
 from yoloship.export.tensorrt import build_plan, choose_builder
 from yoloship.model import ops
 from yoloship.model.graph import Model
 from yoloship.model.network import Network
-from yoloship.runtime.images import Pixels
+from yoloship.runtime.backends.openvino_cpu import openvino
+from yoloship.runtime.images import Pixels, load_image
 
 IOU, MAX_DETECTIONS = 0.45, 300
 CLASS_OFFSET = 4096
+# What the benchmark leaves in a contender's folder: one or the other.
+GATE_DATA, CALIBRATION_FRAME = "gate", "frame.png"
 
 
 class Boxes(NamedTuple):
@@ -180,7 +188,7 @@ class Pytorch:
 
 
 class Exported:
-    """Baselines B, D and E: plain ONNX in the decoded layout, between OpenCV and NumPy."""
+    """Baselines B, D, E and F: plain ONNX in the decoded layout, between OpenCV and NumPy."""
 
     def __init__(self, manifest: Manifest, run: Callable[[np.ndarray], np.ndarray]) -> None:
         self._manifest, self.run = manifest, run
@@ -220,15 +228,47 @@ def onnx_runtime(model: Model, gpu: bool, _: Path) -> Exported:
     return Exported(model.manifest, lambda batch: session.run(None, {"images": batch})[0])
 
 
-def openvino(model: Model, _: bool, folder: Path) -> Exported:
+def on_openvino(form: str, model: Model, _: bool, folder: Path) -> Exported:
+    """`form` is `default` (bf16 where the CPU has it), `fp32` or `int8`."""
     (path := folder / "plain.onnx").write_bytes(to_onnx(model, "decoded").SerializeToString())
-    # Importing OpenVINO imports its model converter, which sends usage statistics.
-    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
-    core = importlib.import_module("openvino").Core()
-    request = core.compile_model(path, "CPU").create_infer_request()
+    network = (core := openvino.Core()).read_model(path)
+    if form == "int8":
+        network = nncf_quantised(network, model, calibration_images(folder))
+    config = {"INFERENCE_PRECISION_HINT": "f32"} if form == "fp32" else {}
+    request = core.compile_model(network, "CPU", config).create_infer_request()
     return Exported(
         model.manifest, lambda batch: request.infer(batch, share_inputs=True, share_outputs=True)[0]
     )
+
+
+def nncf_quantised(network: Any, model: Model, images: Sequence[Path]) -> Any:
+    """NNCF's post-training INT8 with the mixed preset, and the decode left in float."""
+    os.environ["NNCF_CI"] = "1"  # or it reports usage
+    import nncf
+
+    nncf.set_log_level(logging.ERROR)
+
+    batches = [
+        blob([fit(load_image(path), model.manifest)[0]] * model.manifest.batch.max)
+        for path in images
+    ]
+    steps = "(activated|offsets|centres|growth|sizes|bounded|table)"
+    decode = nncf.Scope(patterns=[f".*/{steps}", "output"], validate=False)
+    with redirect_stdout(sys.stderr):  # its progress bars
+        return nncf.quantize(
+            network,
+            nncf.Dataset(batches),
+            preset=nncf.QuantizationPreset.MIXED,
+            subset_size=len(batches),
+            ignored_scope=decode,
+        )
+
+
+def calibration_images(folder: Path) -> list[Path]:
+    """The same that our own export calibrates on."""
+    if (data := folder / GATE_DATA).exists():
+        return choose_samples(data).calibration
+    return [folder / CALIBRATION_FRAME]
 
 
 def tensorrt(model: Model, _gpu: bool, _: Path) -> Exported:
@@ -270,7 +310,11 @@ _EAGER_AND_PLAIN: dict[str, Factory] = {
     "A: eager PyTorch": lambda model, gpu, _: Pytorch(model, gpu),
     "B: ONNX Runtime": onnx_runtime,
 }
-CPU_BASELINES = _EAGER_AND_PLAIN | {"E: OpenVINO": openvino}
+CPU_BASELINES = _EAGER_AND_PLAIN | {
+    "OpenVINO FP32": partial(on_openvino, "fp32"),
+    "E: OpenVINO": partial(on_openvino, "default"),
+    "F: OpenVINO INT8": partial(on_openvino, "int8"),
+}
 GPU_BASELINES: dict[str, Factory] = _EAGER_AND_PLAIN | {
     "C: compiled PyTorch": lambda model, gpu, _: Pytorch(model, gpu, compiled=True),
     "D: TensorRT FP16": tensorrt,

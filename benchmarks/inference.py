@@ -10,6 +10,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -42,9 +43,9 @@ from yoloship.runtime.runner import PLAIN
 
 FULL_HD = "1920x1080"
 CANDIDATES = 150  # cells over 0.25 in a frame of a dozen objects
-ROUNDS = 3
+ROUNDS = 8  # a shared machine's speed changes from second to second
 SAME_BOX_IOU = np.float32(0.7)
-SETTLE_SECONDS = 0.25  # lets the last contender's threads stop spinning
+SETTLE_SECONDS = 0.15  # lets the last contender's threads stop spinning
 
 
 class Case(NamedTuple):
@@ -147,6 +148,22 @@ def average_precision(contender: Contender, split: Split, names: Sequence[str]) 
     return evaluator.result().ap
 
 
+@contextmanager
+def prepared(
+    name: str, batch: int, trained: Path | None, data: Path | None, calibration: Path | None
+) -> Iterator[tuple[Model, Split | None, Path]]:
+    """The model, its photos if it is the trained one, and a folder with what calibrates it."""
+    with tempfile.TemporaryDirectory() as folder:
+        if trained and data and calibration and name == trained.stem:
+            model, photos = fuse(load_model(trained)), open_dataset(data).evaluation_split(None)
+            Path(folder, baselines.GATE_DATA).symlink_to(calibration.absolute())
+        else:
+            frame, photos = make_frame(Case(name), None), None
+            model = with_candidates(lively(build_model(name)), frame, CANDIDATES)
+            cv2.imwrite(f"{folder}/{baselines.CALIBRATION_FRAME}", frame)
+        yield model.with_manifest(batch=BatchRange.parse(batch)), photos, Path(folder)
+
+
 def main(
     trained: Annotated[
         Path | None, typer.Option(help="Trained weights, to time on real photos.")
@@ -173,20 +190,8 @@ def main(
     for (name, batch), group in groupby(every_case, lambda case: case[:2]):
         if only not in (None, f"{name}:{batch}"):
             continue
-        photos = None
-        if trained and data and name == trained.stem:
-            model, photos = fuse(load_model(trained)), open_dataset(data).evaluation_split(None)
-        else:
-            model = with_candidates(
-                lively(build_model(name)), make_frame(Case(name), None), CANDIDATES
-            )
-        model = model.with_manifest(batch=BatchRange.parse(batch))
-        with tempfile.TemporaryDirectory() as folder:
-            if photos and calibration:
-                Path(folder, ours.GATE_DATA).symlink_to(calibration.absolute())
-            else:
-                cv2.imwrite(f"{folder}/{ours.CALIBRATION_FRAME}", make_frame(Case(name), None))
-            contenders = open_contenders(model, gpu is not None, Path(folder), absent)
+        with prepared(name, batch, trained, data, calibration) as (model, photos, folder):
+            contenders = open_contenders(model, gpu is not None, folder, absent)
             for case in group:
                 for result in measure(case, model, make_frame(case, photos), contenders, seconds):
                     print(result, flush=True)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from benchmarks.baselines import Factory
+from benchmarks.baselines import CALIBRATION_FRAME, GATE_DATA, Factory
 from yoloship import Detections, Detector
 from yoloship.artefact.manifest import Precision
 from yoloship.artefact.options import NO_OPTIONS
@@ -22,13 +23,10 @@ from yoloship.model.graph import Model
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.images import Pixels
 
-# What the benchmark leaves in a contender's folder: one or the other.
-GATE_DATA, CALIBRATION_FRAME = "gate", "frame.png"
-
 
 class Ours:
-    def __init__(self, detector: Detector) -> None:
-        self.detector = detector
+    def __init__(self, path: Path, **options: Any) -> None:
+        self.path, self.detector = path, Detector(path, **options)
 
     def detect(self, frames: Sequence[Pixels], conf: float) -> list[Detections]:
         return self.detector(list(frames), conf=conf)
@@ -43,7 +41,12 @@ def checkpoint(model: Model, folder: Path) -> Path:
 
 
 def on_pytorch(model: Model, _: bool, folder: Path) -> Ours:
-    return Ours(Detector(checkpoint(model, folder), device="cuda", precision="fp16"))
+    return Ours(checkpoint(model, folder), device="cuda", precision="fp16")
+
+
+def in_bf16(model: Model, _: bool, folder: Path) -> Ours:
+    path = export(checkpoint(model, folder), batch=model.manifest.batch.max).path
+    return Ours(path, device="cpu", precision="bf16")
 
 
 def exported(suffix: str, precision: Precision, model: Model, gpu: bool, folder: Path) -> Ours:
@@ -54,7 +57,7 @@ def exported(suffix: str, precision: Precision, model: Model, gpu: bool, folder:
         batch=model.manifest.batch.max,
         out=folder / f"{precision}.{suffix}",
     ).path
-    return Ours(Detector(path, device="cuda" if gpu else "cpu"))
+    return Ours(path, device="cuda" if gpu else "cpu")
 
 
 def export_ungated(
@@ -90,11 +93,12 @@ def quantised(suffix: str, precision: Precision, model: Model, gpu: bool, folder
         if suffix == "engine":
             choose_builder()  # fail before the slow steps
         export_ungated(source, out, [folder / CALIBRATION_FRAME], precision, batch=batch)
-    return Ours(Detector(out, device="cuda" if gpu else "cpu"))
+    return Ours(out, device="cuda" if gpu else "cpu")
 
 
 CPU_OURS: dict[str, Factory] = {
     "yoloship FP32": partial(exported, "onnx", "fp32"),
+    "yoloship bf16": in_bf16,
     "yoloship INT8": partial(quantised, "onnx", "int8"),
 }
 GPU_OURS: dict[str, Factory] = {

@@ -17,33 +17,37 @@ from benchmarks import baselines, ours
 from benchmarks.inference import CANDIDATES, Case, make_frame
 from benchmarks.seeded import lively, with_candidates
 from yoloship.artefact.onnx_session import open_session
+from yoloship.artefact.reader import OnnxModel
 from yoloship.export.onnx.writer import to_onnx
 from yoloship.model.architectures import build_model
 from yoloship.model.graph import Model
 from yoloship.runtime.backends import open_runner
-from yoloship.runtime.backends.sparse_heads import FLOOR, SparseNetwork, make_sparse
+from yoloship.runtime.backends.onnx_network import OnnxNetwork, tuned
+from yoloship.runtime.backends.onnx_runtime import CpuSession
+from yoloship.runtime.cpu import CpuRunner
 from yoloship.runtime.decode import Floats, decode, decode_all
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.devices import choose_gpu
 from yoloship.runtime.images import Pixels
 from yoloship.runtime.letterbox import letterbox
-from yoloship.runtime.runner import PLAIN, CpuRunner
+from yoloship.runtime.runner import PLAIN
 
 RUNS = 200
 GROWTH = (30, 300, 3000, 30000)
 
 
-def recorded(model: Model) -> CpuRunner:
-    """Our runner with its session's time taken out: each floor's outputs are computed once."""
-    make_sparse(proto := to_onnx(model), model.manifest)
-    session, seen = open_session(proto, "seeded"), {}
+class Recorded(OnnxNetwork):
+    """Our network with its session's time taken out: each floor's outputs are computed once."""
 
-    def evaluate(batch: np.ndarray, floor: np.ndarray) -> list[np.ndarray]:
-        if (key := float(floor)) not in seen:
-            seen[key] = session.run(None, {"images": batch, FLOOR: floor})
-        return seen[key]
+    def __init__(self, model: Model) -> None:
+        load = partial(open_session, tuned(OnnxModel(to_onnx(model), model.manifest)), "seeded")
+        super().__init__(CpuSession(load(), 1, load), model.manifest, "recorded")
+        self._seen: dict[float, list[np.ndarray]] = {}
 
-    return CpuRunner(SparseNetwork(model.manifest, "recorded", evaluate))
+    def _over(self, batch: np.ndarray, floor: float) -> list[np.ndarray]:
+        if floor not in self._seen:
+            self._seen[floor] = super()._over(batch, floor)
+        return self._seen[floor]
 
 
 def medians_ms(*works: Callable[[], object]) -> list[float]:
@@ -62,7 +66,7 @@ def growth(model: Model, maps: list[Floats]) -> dict[int, Settings]:
 def on_cpu(model: Model, frame: Pixels, maps: list[Floats]) -> None:
     table = decode_all([raw[0] for raw in maps], model.manifest)[None]
     plain = baselines.Exported(model.manifest, lambda _: table)
-    runner = recorded(model)
+    runner = CpuRunner(Recorded(model))
     print("| Conf | Baseline B's stages, ms | Ours, ms | Speed-up |\n|---|---|---|---|")
     for conf in (0.25, 0.001):
         theirs, mine = medians_ms(

@@ -14,7 +14,15 @@ from yoloship.files import staged, write_atomically
 from yoloship.runtime.devices import Gpu
 
 OURS = "yoloship"
-LIBRARIES = ("torch", "onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt", "numba-cuda")
+LIBRARIES = (
+    "torch",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "openvino",
+    "nncf",
+    "tensorrt",
+    "numba-cuda",
+)
 
 
 class Measurement(NamedTuple):
@@ -33,9 +41,10 @@ class Measurement(NamedTuple):
 def machine(gpu: Gpu | None) -> str:
     info = Path("/proc/cpuinfo").read_text(encoding="utf-8") if platform.system() == "Linux" else ""
     name = re.search(r"model name\s*: (.*)", info)
-    integer = "with" if "vnni" in info else "without"
+    flags = {"AVX2": "avx2", "AVX-512": "avx512f", "VNNI": "vnni", "bf16": "bf16", "AMX": "amx"}
+    features = ", ".join(feature for feature, flag in flags.items() if flag in info)
     cores = len(os.sched_getaffinity(0)) if info else os.cpu_count()
-    cpu = f"{cores} cores of {name[1] if name else platform.processor()} ({integer} VNNI)"
+    cpu = f"{cores} cores of {name[1] if name else platform.processor()} ({features})"
     installed = {package.name: package.version for package in importlib.metadata.distributions()}
     versions = ", ".join(
         f"{library} {installed[library]}" for library in LIBRARIES if library in installed
@@ -105,7 +114,7 @@ def _row(*cells: object) -> str:
 
 
 def _chart(headlines: list[list[Measurement]], path: Path) -> None:
-    figure = Figure(figsize=(3.6 * len(headlines) + 1.5, 2.6), layout="constrained")
+    figure = Figure(figsize=(3.6 * len(headlines) + 1.5, 3.2), layout="constrained")
     panels = figure.subplots(1, len(headlines), sharey=True, squeeze=False)[0]
     for axes, case in zip(panels, headlines, strict=True):
         colours = ["#d9480f" if r.contender.startswith(OURS) else "#868e96" for r in case]

@@ -11,7 +11,7 @@ from platformdirs import user_cache_path
 from yoloship.files import write_atomically
 
 MAGIC = b"yoloship cache 1\n"  # the format's version; a SHA-256 of the content follows
-MAX_FILES = 64  # of one kind; the oldest go first
+MAX_FILES, MAX_BYTES = 64, 2 << 30  # of one kind; the oldest go first
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +49,11 @@ class CacheFile:
             return
         with suppress(OSError):  # another process may be pruning too
             files = sorted(self.path.parent.glob("[!.]*"), key=lambda file: file.stat().st_mtime)
-            for oldest in files[:-MAX_FILES]:
-                oldest.unlink()
+            total = 0
+            for count, file in enumerate(reversed(files)):
+                total += file.stat().st_size
+                if count >= MAX_FILES or (count and total > MAX_BYTES):
+                    file.unlink()
 
 
 def _header(content: bytes) -> bytes:

@@ -18,6 +18,7 @@ EXTRA_OF_PACKAGE = {
     "numba": "cuda",
     "onnxruntime": "cpu",
     "onnxsim": "export",
+    "openvino": "cpu",
     "prometheus_client": "serve",
     "safetensors": "export",
     "starlette": "serve",

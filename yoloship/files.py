@@ -18,9 +18,9 @@ PARTIAL = ".partial"  # marks a file that is still being written
 def make_folder(folder: Path) -> None:
     """Create it with its parents, unless it exists."""
     for path in (folder, *folder.parents):
-        if path.is_dir():
-            break
-        if path.exists():
+        if path.exists():  # asked first, since another thread may make the folder meanwhile
+            if path.is_dir():
+                break
             raise NotADirectoryError(errno.ENOTDIR, "a file, where a folder is needed", str(path))
     folder.mkdir(parents=True, exist_ok=True)
 

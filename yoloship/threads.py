@@ -1,15 +1,56 @@
-"""Read ahead of the detector and write behind it, in bounded memory."""
+"""How many threads to use, and work on them that stays in order and in bounded memory."""
 
-import os
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from functools import cache
+from itertools import islice
 from typing import Any, TypeVar
 
-DECODERS = min(8, os.cpu_count() or 1)
+import loky
+import psutil
+
+MAX_HELPERS = 8
 
 Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+
+def usable_cores(threads: int | None = None) -> int:
+    """One thread a physical core, or `threads`; never past the process's affinity or CPU quota."""
+    return int(min(threads or physical_cores(), loky.cpu_count()))
+
+
+@cache
+def physical_cores() -> int:
+    return int(psutil.cpu_count(logical=False) or loky.cpu_count())
+
+
+def helper_threads(threads: int | None = None) -> int:
+    """How many decode, draw or copy images beside a network that has `threads`."""
+    return usable_cores(min(threads or MAX_HELPERS, MAX_HELPERS))
+
+
+def in_order(
+    work: Callable[[Item], Outcome], items: Iterable[Item], threads: int, ahead: int
+) -> Generator[Outcome, None, None]:
+    """`map` on `threads`, with at most `ahead` outcomes unfinished or waiting to be taken."""
+    remaining, pool = iter(items), ThreadPoolExecutor(threads)
+    try:
+        pending = deque(pool.submit(work, item) for item in islice(remaining, ahead))
+        while pending:
+            yield pending.popleft().result()
+            pending.extend(pool.submit(work, item) for item in islice(remaining, 1))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def on_streams(
+    work: Callable[[Item], Outcome], items: Iterable[Item], streams: int
+) -> Generator[Outcome, None, None]:
+    """`map`, with enough calls at once to keep each of a runner's streams busy."""
+    return in_order(work, items, streams, 2 * streams) if streams > 1 else (work(x) for x in items)
 
 
 def ahead(items: Generator[Item, None, None], depth: int) -> Generator[Item, None, None]:

@@ -44,7 +44,7 @@ def test_running_an_onnx_file_imports_no_torch_and_prints_only_json(folder):
     result = toy.run_python(LIST_MODULES, "detect", model, folder / "photo.png", "--json")
 
     imported = set(result.stderr.splitlines()[-1].split())
-    assert "onnxruntime" in imported
+    assert {"onnxruntime", "openvino"} <= imported
     assert not imported & {"torch", "numba", "tensorrt_rtx", "matplotlib", "fastapi"}
     assert len(json.loads(result.stdout)["detections"]) > 0
 
@@ -58,6 +58,8 @@ def watch(event, arguments):
         print("telemetry off:", os.environ.get("ORT_DISABLE_TELEMETRY"))
     if event.startswith(("socket.", "subprocess.", "os.system", "os.exec", "os.posix_spawn")):
         print(event)
+    if event == "import" and "telemetry" in arguments[0]:
+        print(arguments[0])
 sys.addaudithook(watch)
 from yoloship import Detector
 Detector(sys.argv[1])(sys.argv[2])
@@ -77,7 +79,7 @@ Detector(sys.argv[1])(sys.argv[2])
     ids=["cpu", "export", "eval"],
 )
 def test_a_missing_extra_gives_its_install_command(folder, write, arguments, absent, extra):
-    result = toy.run_cli(*arguments, write(folder), without=[absent])
+    result = toy.run_cli(*arguments, write(folder), without=[absent, "openvino"])
 
     outcome = result.returncode, result.stdout, result.stderr
     assert_one_line_error(outcome, absent, f'pip install ".[{extra}]"')
@@ -101,7 +103,9 @@ def test_an_unusable_model_is_one_line_that_names_it(cli, folder, command, suffi
         path.write_bytes(b"<html>Not found</html>" * (state == "junk"))
     options = {"bench": ["--source", "photo.png"], "export": ["--out", "new.onnx"]}
 
-    assert_one_line_error(cli(command, path.name, *options.get(command, [])), path.name)
+    result = cli(command, path.name, *options.get(command, []))
+
+    assert_one_line_error(result, path.name, status=2 if command == "parity" else 1)
 
 
 @pytest.mark.parametrize(

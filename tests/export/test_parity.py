@@ -11,7 +11,9 @@ from tests.runtime.toy import toy_model, write_checkpoint, write_onnx
 from tests.support import LEVELS, small_model
 from yoloship import Detector
 from yoloship.artefact.manifest import Level
+from yoloship.errors import ParityError
 from yoloship.export import export, parity
+from yoloship.runtime.backends import sparse_heads
 
 
 @pytest.fixture
@@ -138,8 +140,8 @@ def test_the_users_pictures_are_the_ones_that_run(checkpoint, tmp_path):
 
 
 def test_a_wrong_kind_of_file_is_one_line(cli, checkpoint):
-    toy.assert_one_line_error(cli("parity", checkpoint, checkpoint), ".onnx and .engine")
-    toy.assert_one_line_error(cli("parity", checkpoint, "absent.onnx"), "absent.onnx")
+    toy.assert_one_line_error(cli("parity", checkpoint, checkpoint), ".onnx and .engine", status=2)
+    toy.assert_one_line_error(cli("parity", checkpoint, "absent.onnx"), "absent.onnx", status=2)
 
 
 def test_a_file_is_checked_at_the_size_asked_for(cli, tmp_path):
@@ -158,4 +160,75 @@ def test_an_onnx_file_alone_is_said_to_be_compared_with_itself(cli, tmp_path):
 def test_images_without_data_are_not_ignored(cli, tmp_path, command):
     code, _, err = cli(command, write_checkpoint(tmp_path), "--images", tmp_path)
 
-    assert (code, "--images goes with --data" in err) == (1, True)
+    assert (code, "--images goes with --data" in err) == (2 if command == "parity" else 1, True)
+
+
+def wrong_objectness(graph):
+    change_tensor(graph, "objectness/2", lambda bias: bias - 0.3)
+
+
+def nothing_passes(graph):
+    next(node for node in graph.node if node.op_type == "LessOrEqual").op_type = "GreaterOrEqual"
+
+
+def wrong_cells(graph):
+    change_tensor(graph, "keys/0", lambda keys: keys[::-1])
+
+
+def change_tensor(graph, suffix, change):
+    tensor = next(tensor for tensor in graph.initializer if tensor.name.endswith(suffix))
+    tensor.CopyFrom(
+        onnx.numpy_helper.from_array(change(onnx.numpy_helper.to_array(tensor)), tensor.name)
+    )
+
+
+@pytest.mark.parametrize("fault", [wrong_objectness, nothing_passes, wrong_cells])
+@pytest.mark.parametrize("scores", [0, -12], ids=["boxes", "no_boxes"])
+def test_a_fault_in_the_sparse_heads_fails_the_export(tmp_path, monkeypatch, fault, scores):
+    def faulty(proto, manifest, make=sparse_heads.make_sparse):
+        assert make(proto, manifest)
+        fault(proto.graph)
+
+    model = toy_model()
+    for head in ("head0", "head1"):
+        model = toy.with_weight(model, f"{head}.bias", lambda bias: bias + scores)
+    source = write_checkpoint(tmp_path, model)
+    monkeypatch.setattr(sparse_heads, "make_sparse", faulty)
+
+    with pytest.raises(ParityError, match="onnx   failed"):
+        export(source)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_fault_in_reading_the_survivors_fails_the_export(checkpoint, monkeypatch):
+    def faulty(*arguments, read=sparse_heads.read_survivors):
+        return [each._replace(cell=each.cell[::-1]) for each in read(*arguments)]
+
+    monkeypatch.setattr(sparse_heads, "read_survivors", faulty)
+
+    with pytest.raises(ParityError, match="boxes that it detects do not follow"):
+        export(checkpoint)
+
+
+def test_every_backend_is_checked_unless_one_is_named(cli, checkpoint):
+    path = export(checkpoint).path
+
+    def backends(*options):
+        return json.loads(cli("parity", checkpoint, *options, "--json")[1])["stages"][-1][
+            "backends"
+        ]
+
+    assert backends(path) == ["onnxruntime (cpu, fp32)", "openvino (cpu, fp32)"]
+    assert backends(path, "--backend", "openvino") == ["openvino (cpu, fp32)"]
+    assert backends("--backend", "pytorch") == ["pytorch (cpu, fp32)"]
+    assert cli("parity", checkpoint, path, "--device", "cuda")[0] == 2
+
+
+def test_two_files_of_different_sizes_are_said_to_differ(cli, checkpoint, tmp_path):
+    small, large = (export(checkpoint, size=s, out=tmp_path / f"{s}.onnx").path for s in (32, 64))
+
+    out = cli("parity", small, large)[1]
+
+    assert "differ in size" in out
+    assert "is 32x32, and ran at 64x64" in out
+    assert "differ in size" not in cli("parity", small, large, "--size", 64)[1]

@@ -12,11 +12,11 @@ from yoloship.artefact.manifest import BatchRange, Canvas
 from yoloship.errors import ImageError, ModelError
 from yoloship.model.backends.pytorch import TorchNetwork
 from yoloship.model.passes.fuse import fuse
+from yoloship.runtime.cpu import CpuRunner
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.gpu import runner as gpu_runner
 from yoloship.runtime.letterbox import as_floats
 from yoloship.runtime.probe import relative_error, structured_picture
-from yoloship.runtime.runner import CpuRunner
 
 CONF = 0.45
 double_only = pytest.mark.parametrize("rig", ["double"], indirect=True)

@@ -1,13 +1,19 @@
 """The Triton schedule against the plain module: on Triton's interpreter, and on a real device."""
 
 import itertools
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
+from tests.gpu.double import NetworkOnDouble, StrictCuda
+from tests.runtime.toy import toy_model, write_checkpoint
 from tests.support import small_model
 from yoloship.artefact.manifest import Canvas, Level
+from yoloship.export import parity
 from yoloship.model import ops
+from yoloship.model.backends.pytorch import TorchNetwork
 from yoloship.model.backends.tensor_cores.tiles import Chip, Product, choose_tile
 from yoloship.model.builder import GraphBuilder
 from yoloship.model.graph import INPUT
@@ -15,6 +21,7 @@ from yoloship.model.initialise import fill_missing_weights
 from yoloship.model.network import Network
 from yoloship.model.passes.fuse import fuse
 from yoloship.model.passes.rewrite import optimise
+from yoloship.runtime import devices
 from yoloship.runtime.probe import relative_error
 
 pytest.importorskip("triton")
@@ -102,3 +109,43 @@ def test_every_tile_fits_the_chips_shared_memory(shared_bytes):
         size = Product(1, pixels, channels, out_channels, kernel, gathered=False)
         tile = choose_tile(size, Chip(100, shared_bytes))
         assert 2 * tile.stages * tile.depth * (tile.pixels + tile.channels) <= shared_bytes
+
+
+@pytest.mark.parametrize("wrong", [False, True], ids=["true", "wrong"])
+def test_parity_on_a_gpu_covers_the_schedule(tmp_path, monkeypatch, wrong):
+    from yoloship.model.backends.tensor_cores.schedule import Schedule
+
+    def on_the_double(model, cuda):
+        if model.manifest.precision == "fp32":
+            return NetworkOnDouble(cuda, TorchNetwork(model, batch=model.manifest.batch))
+        schedule = Schedule(model, torch.device("cpu"), CHIP)
+
+        def run(batch):
+            shapes = model.manifest.output_shapes
+            maps = [torch.empty(len(batch), *shape, dtype=torch.half) for shape in shapes]
+            schedule(torch.from_numpy(batch).half(), maps)
+            return [raw.numpy() * (1.05 if wrong else 1) for raw in maps]
+
+        return NetworkOnDouble(cuda, SimpleNamespace(manifest=model.manifest, run=run), np.float16)
+
+    monkeypatch.setattr(devices, "gpus", lambda: (devices.Gpu(0, "H100", (9, 0)),))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr("yoloship.runtime.gpu.driver.DriverCuda", lambda gpu: StrictCuda())
+    monkeypatch.setattr("yoloship.model.backends.pytorch_gpu.TorchDeviceNetwork", on_the_double)
+
+    report = parity(
+        write_checkpoint(tmp_path, toy_model("32x16")), backend="pytorch", device="cuda"
+    )
+
+    assert [(stage.backends, stage.status) for stage in report.stages] == [
+        (("double (cuda:0, fp32)",), "passed"),
+        (("double (cuda:0, fp16)",), "failed" if wrong else "passed"),
+    ]
+
+
+@pytest.mark.gpu
+def test_parity_on_a_real_gpu_runs_the_triton_convolution(tmp_path):
+    report = parity(write_checkpoint(tmp_path, small_model()), backend="pytorch", device="cuda")
+
+    assert report.passed, report
+    assert report.stages[-1].backends == ("pytorch+triton (cuda:0, fp16)",)

@@ -8,7 +8,8 @@ from PIL import Image
 
 from yoloship.errors import ImageError
 from yoloship.media.addresses import parse_live
-from yoloship.media.sources import DECODERS, find_sources, read_batches
+from yoloship.media.sources import find_sources, read_batches
+from yoloship.threads import helper_threads
 
 
 def test_a_folder_gives_its_images_and_videos_in_order_and_nothing_hidden(tmp_path):
@@ -98,4 +99,4 @@ def test_images_are_read_only_a_little_ahead(tmp_path):
     paths = iter([path] * 1000)
 
     assert len(next(read_batches(paths, 4))) == 4
-    assert 1000 - len(list(paths)) < 8 + DECODERS
+    assert 1000 - len(list(paths)) < 8 + helper_threads()

@@ -16,6 +16,7 @@ IMAGES = [picture(variant, 32, 16) for variant in range(3)]
 def plug_in_gpu(monkeypatch):
     def plug_in(loads=True):
         cuda = NestingCuda()
+        monkeypatch.setattr(devices, "driver_version", lambda: (13, 0))
         monkeypatch.setattr(devices, "gpus", lambda: (devices.Gpu(0, "H100", (9, 0)),))
         monkeypatch.setattr("yoloship.runtime.gpu.driver.DriverCuda", lambda gpu: cuda)
         monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA_PROVIDER])

@@ -10,12 +10,12 @@ from yoloship.errors import ModelError
 from yoloship.export.onnx.half import convert_to_half
 from yoloship.export.onnx.writer import to_onnx
 from yoloship.model.passes.fuse import fuse
-from yoloship.runtime.backends import open_runner
+from yoloship.runtime.backends import open_runner, sparse_heads
 from yoloship.runtime.backends.sparse_heads import make_sparse
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.letterbox import letterbox
 from yoloship.runtime.probe import structured_picture
-from yoloship.runtime.runner import ON_CPU, PLAIN
+from yoloship.runtime.runner import RunOptions
 
 PICTURES = [structured_picture(Canvas(150, 80), variant) for variant in range(3)]
 
@@ -25,9 +25,17 @@ def model():
     return fuse(small_model("96x64")).with_manifest(batch=BatchRange(2, 2, 4))
 
 
+@pytest.fixture(scope="module", params=["onnxruntime", "openvino"])
+def run(request):
+    return RunOptions(request.param)
+
+
 @pytest.fixture(scope="module")
-def runners(model):
-    return [open_runner(OnnxModel(to_onnx(model), model.manifest), run) for run in (ON_CPU, PLAIN)]
+def runners(model, run):
+    sparse = open_runner(file := OnnxModel(to_onnx(model), model.manifest), run)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sparse_heads, "make_sparse", lambda *_: False)
+        return sparse, open_runner(file, run)
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -50,7 +58,7 @@ def test_sparse_heads_still_give_whole_maps_when_asked(runners, model):
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
-def test_an_objectness_that_is_not_finite_is_an_error(model, value):
+def test_an_objectness_that_is_not_finite_is_an_error(model, run, value):
     proto = to_onnx(model)
     bias = next(t for t in proto.graph.initializer if t.name == f"{model.graph.outputs[0]}.bias")
     values = numpy_helper.to_array(bias).copy()
@@ -58,7 +66,7 @@ def test_an_objectness_that_is_not_finite_is_an_error(model, value):
     bias.CopyFrom(numpy_helper.from_array(values, bias.name))
 
     with pytest.raises(ModelError, match="NaN or infinite"):
-        open_runner(OnnxModel(proto, model.manifest)).detect(PICTURES, Settings(0.999))
+        open_runner(OnnxModel(proto, model.manifest), run).detect(PICTURES, Settings(0.999))
 
 
 def test_other_heads_are_left_as_they_are(model):

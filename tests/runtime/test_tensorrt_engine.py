@@ -1,16 +1,18 @@
 """The TensorRT adapter, on a strict mock of each flavour. No GPU runs here."""
 
 import hashlib
+import json
 import re
 import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 
-from tests.runtime.toy import changed, picture, toy_model, with_weight, write_onnx
+from tests.runtime.toy import changed, picture, toy_model, with_weight, write_checkpoint, write_onnx
 from tests.runtime.vendor_mocks import FakeTensorRT, NestingCuda, RealSession
 from tests.support import assert_same_boxes, share_matched
 from yoloship import Detector
@@ -18,6 +20,7 @@ from yoloship.artefact.manifest import Level
 from yoloship.artefact.reader import manifest_beside, onnx_beside, read_manifest
 from yoloship.artefact.records import EngineRecord
 from yoloship.errors import DeviceError, MissingExtraError, ModelError, ParityError
+from yoloship.export import api, export, tensorrt
 from yoloship.runtime import devices
 from yoloship.runtime.backends import tensorrt_engine, tensorrt_library
 from yoloship.runtime.detections import Settings
@@ -277,3 +280,40 @@ def test_a_cache_that_tensorrt_refuses_only_costs_time(machine, call):
     machine.trt.fail = call
 
     assert machine.compilations_to_open(machine.build()) == 1
+
+
+@pytest.fixture
+def building(machine, monkeypatch):
+    """The mock also builds: its plan is its version and the ONNX file."""
+    version = machine.trt.__version__
+    library = SimpleNamespace(flavour=machine.flavour, version=version)
+    for module in (api, tensorrt):
+        monkeypatch.setattr(module, "choose_builder", lambda: library)
+    monkeypatch.setattr(tensorrt, "build_plan", lambda file, _: f"{version}\n".encode() + file)
+    return write_checkpoint(machine.folder, toy_model(SIZE))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_parity_passes_a_true_engine_and_fails_a_wrong_one(machine, building, cli, precision):
+    exported = export(building, "trt", precision=precision)
+
+    assert (exported.parity.passed, exported.manifest.engine.ran) == (True, True)
+    assert exported.parity.stages[-1].backends == (f"{machine.flavour} (cuda:0, {precision})",)
+    assert cli("parity", building, exported.path)[0] == 0
+    machine.trt.gain = 1.05  # too little for the probe
+    code, out, _ = cli("parity", building, exported.path)
+    assert (code, "engine failed" in out) == (1, True)
+    with pytest.raises(ParityError, match="engine failed"):
+        export(building, "trt", precision=precision, out=machine.folder / "wrong.engine")
+    assert not list(machine.folder.glob("wrong*"))
+
+
+def test_an_engine_that_could_not_run_is_exported_but_does_not_pass(building, monkeypatch, cli):
+    monkeypatch.setattr(devices, "gpus", tuple)
+
+    exported = export(building, "trt")
+    code, out, _ = cli("parity", building, exported.path, "--json")
+
+    report = json.loads(out)
+    assert (code, report["passed"], report["stages"][-1]["status"]) == (2, False, "built, not run")
+    assert (exported.parity.passed, exported.manifest.engine.ran) == (False, False)

@@ -99,10 +99,10 @@ def run_cli(*arguments, **options):
     return run_python("from yoloship.cli.main import main; main()", *arguments, **options)
 
 
-def assert_one_line_error(result, *words):
+def assert_one_line_error(result, *words, status=1):
     """`result` is what the `cli` fixture returns."""
     code, out, err = result
-    assert (code, out) == (1, ""), result
+    assert (code, out) == (status, ""), result
     errors = err[err.index("error: ") :]
     assert errors.count("\n") == 1, err
     assert all(str(word) in errors for word in words), err

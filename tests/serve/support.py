@@ -20,8 +20,8 @@ NAMES = ("cat", "<img src=x onerror=alert(1)>", "chat noir: é")
 class Held(Detector):
     """Records its batches, waits while it is held, and fails on images of `fatal_width`."""
 
-    def __init__(self, model):
-        super().__init__(model)
+    def __init__(self, model, threads=1):
+        super().__init__(model, threads=threads)
         self.batches, self.fatal_width = [], None
         self._go = threading.Event()
         self._go.set()

@@ -13,6 +13,7 @@ from PIL import Image
 
 from benchmarks.serving import Clients, server
 from tests.serve.support import (
+    Held,
     assert_reply_is,
     encoded,
     metric,
@@ -23,8 +24,10 @@ from tests.serve.support import (
     wait_until,
 )
 from yoloship.artefact.manifest import BatchRange
+from yoloship.runtime.images import load_image
 from yoloship.serve import body
 from yoloship.serve.batcher import Batcher, batch_size
+from yoloship.threads import usable_cores
 
 
 def wait_for_requests(client, count):
@@ -237,3 +240,19 @@ def test_memory_is_flat_over_1500_requests(model, jpegs):
 
         kept_files = 1500 * min(map(len, jpegs)) / 1e6  # the smallest thing that could pile up
         assert clients.resident_megabytes() - before < kept_files / 2
+
+
+@pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
+def test_each_stream_takes_a_request_of_its_own(model, start, jpegs):
+    with Held(model, threads=2) as held:
+        client = start({"pets": held})
+        held.hold()
+        replies = []
+        for count, jpeg in enumerate(jpegs[:2], 1):
+            replies.append(post_later(client, jpeg))
+            wait_until(lambda count=count: len(held.batches) == count)
+        held.release()
+
+        assert [reply.result().json() for reply in replies] == [
+            held(load_image(j)).to_dict() for j in jpegs[:2]
+        ]

@@ -25,7 +25,9 @@ def photo(tmp_path):
 
 
 def test_the_json_names_the_setting_and_gives_percentiles_of_every_stage(cli, model):
-    code, out, _ = cli("bench", model, "--batch", 2, "--runs", 3, "--json")
+    code, out, _ = cli(
+        "bench", model, "--batch", 2, "--runs", 3, "--json", "--backend", "onnxruntime"
+    )
 
     report = json.loads(out)
     setting = [report[key] for key in ("backend", "device", "precision", "batch", "size", "frame")]
@@ -36,7 +38,7 @@ def test_the_json_names_the_setting_and_gives_percentiles_of_every_stage(cli, mo
 
 
 def test_the_figures_leave_out_the_warm_up_and_count_every_frame(model, photo, monkeypatch):
-    now, costs = [0.0], itertools.chain([60], itertools.repeat(0.004))
+    now, costs = [0.0], itertools.chain([60], itertools.repeat(0.002))
 
     def run_network(*arguments, run=InferenceSession.run, **options):
         now[0] += next(costs)
@@ -45,7 +47,7 @@ def test_the_figures_leave_out_the_warm_up_and_count_every_frame(model, photo, m
     monkeypatch.setattr(InferenceSession, "run", run_network)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
 
-    report = bench(model, batch=2, runs=4, source=photo)
+    report = bench(model, batch=2, runs=4, source=photo, backend="onnxruntime")
 
     assert report.end_to_end == report.stages["network"] == Percentiles(4, 4, 4)
     assert report.stages["nms"] == Percentiles(0, 0, 0)

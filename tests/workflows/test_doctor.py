@@ -43,17 +43,17 @@ def test_it_names_what_a_detector_then_uses(tmp_path, capsys):
         ("weights", toy.write_checkpoint(tmp_path)),
     ):
         with Detector(path) as detector:
-            backend, _, _, device = report["jobs"][job]["uses"].split()
-            assert (backend, device) == (detector.backend, detector.device)
+            words = report["jobs"][job]["uses"].split()
+            assert (detector.backend in words, words[-1]) == (True, detector.device)
     assert report["executable"] == sys.executable
     assert report["extras"]["export"]["packages"]["torch"] == metadata.version("torch")
 
 
 def test_on_a_bare_install_each_job_gives_the_command_that_it_needs():
-    optional = "onnxruntime torch safetensors yaml tensorrt tensorrt_rtx cuda numba numba_cuda"
+    optional = "onnxruntime openvino torch safetensors yaml tensorrt tensorrt_rtx cuda numba"
     code = "from yoloship.cli.doctor import command; command(json=True)"
 
-    result = toy.run_python(code, without=optional.split())
+    result = toy.run_python(code, without=[*optional.split(), "numba_cuda"])
 
     jobs = json.loads(result.stdout)["jobs"]
     assert [job["uses"] for job in jobs.values()] == [None] * 4

@@ -20,7 +20,8 @@ MAX_CANVAS_SIDE = 8192
 MAX_BATCH = 1024
 BOX_FIELDS = 5  # x, y, width, height, objectness; the classes follow
 
-Precision = Literal["fp32", "fp16", "int8", "fp8"]
+FilePrecision = Literal["fp32", "fp16", "int8", "fp8"]
+Precision = Literal[FilePrecision, "bf16"]  # bf16 is a way to run an FP32 file, never a file's own
 QUANTISED: tuple[Precision, ...] = ("int8", "fp8")
 Layout = Literal["heads", "decoded"]
 Positive = Annotated[int, Meta(gt=0)]

@@ -40,6 +40,15 @@ class OnnxView:
             return attribute(node, "mode", b"nearest") == b"nearest"
         return node.op_type in COPIES and node.input[0] not in self.constants
 
+    def upstream(self, values: Iterable[str]) -> list[NodeProto]:
+        """The nodes that computing these values needs, in order."""
+        needed, nodes = set(values), []
+        for node in reversed(self.graph.node):
+            if not needed.isdisjoint(node.output):
+                needed.update(node.input)
+                nodes.append(node)
+        return nodes[::-1]
+
     def shape(self, name: str) -> tuple[int, ...]:
         """Without the batch axis; empty if unknown."""
         return tuple(dimensions(self._inferred.get(name, onnx.ValueInfoProto()))[1:])

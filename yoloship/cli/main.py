@@ -2,14 +2,12 @@
 
 import importlib
 import logging
-import sys
 from typing import Annotated
 
 import typer
 
 from yoloship import __version__
-from yoloship.errors import YoloshipError
-from yoloship.extras import explain_missing_extras
+from yoloship.cli.options import exit_on_error
 
 COMMANDS = (
     "demo",
@@ -44,16 +42,12 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print it.")] 
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Run a command and exit. A user's mistake is one line on standard error."""
+    """Run a command and exit."""
     log, handler = logging.getLogger("yoloship"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        with explain_missing_extras():
+        with exit_on_error(1):
             app(arguments, prog_name="yoloship")
-    except (YoloshipError, OSError) as error:
-        named = isinstance(error, OSError) and error.filename
-        log.error("error: %s", f"{error.filename}: {error.strerror}." if named else error)  # type: ignore[union-attr]
-        sys.exit(1)
     finally:
         log.removeHandler(handler)

@@ -1,13 +1,20 @@
 """Arguments that several commands share, and their JSON output."""
 
 import json
+import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from inspect import Parameter, signature
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
+
+from yoloship.errors import YoloshipError
+from yoloship.extras import explain_missing_extras
+
+log = logging.getLogger(__name__)
 
 MODEL_HELP = "A checkpoint, .pt, .pth, .weights, .onnx or .engine file."
 
@@ -26,7 +33,13 @@ _MODEL_OPTIONS: dict[str, tuple[Any, Any, str]] = {
     "anchors": (Path | None, None, "Anchors: comma-separated width,height pairs."),
     "manifest": (Path | None, None, "For a plan built by trtexec: its ONNX file."),
     "device": (str, "auto", "auto, cpu, cuda or cuda:N."),
-    "precision": (Literal["fp32", "fp16"] | None, None, "fp16: weights, on a GPU."),
+    "backend": (str, "auto", "auto (the fastest), onnxruntime, openvino, tensorrt or pytorch."),
+    "precision": (
+        Literal["fp32", "fp16", "bf16"] | None,
+        None,
+        "Run an FP32 model in bf16 on a CPU that has it, or weights in fp16 on a GPU.",
+    ),
+    "threads": (int | None, None, "CPU threads. Default: one for each core that it may use."),
 }
 OF_SOURCE = ("size", "cfg", "names", "anchors")
 
@@ -70,3 +83,15 @@ def print_report(report: Any, as_json: bool) -> None:
         print_json(report.to_dict())
     else:
         print_text(report)
+
+
+@contextmanager
+def exit_on_error(status: int) -> Iterator[None]:
+    """A user's mistake is one line on standard error."""
+    try:
+        with explain_missing_extras():
+            yield
+    except (YoloshipError, OSError) as error:
+        named = isinstance(error, OSError) and error.filename
+        log.error("error: %s", f"{error.filename}: {error.strerror}." if named else error)  # type: ignore[union-attr]
+        sys.exit(status)

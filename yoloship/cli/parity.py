@@ -5,8 +5,10 @@ from typer import Argument, Exit
 
 from yoloship.cli import options
 
+UNCHECKED = 2
 
-@options.model_options(*options.OF_SOURCE, "manifest")
+
+@options.model_options()
 def command(
     model: options.Model,
     artefacts: Annotated[
@@ -17,11 +19,12 @@ def command(
     json: options.Json = False,
     **model_options: Any,
 ) -> None:
-    """Check that exports give their source's results; exit 1 if not."""
+    """Check that exports give their source's results; exit 1 if not, 2 if unchecked."""
     arguments = options.without(locals(), "json")
     arguments["artefacts"] = artefacts or []
-    from yoloship.export import parity
+    with options.exit_on_error(UNCHECKED):
+        from yoloship.export import parity
 
-    report = parity(**arguments)
+        report = parity(**arguments)
     options.print_report(report, json)
-    raise Exit(0 if report.passed else 1)
+    raise Exit(0 if report.passed else 1 if report.failed else UNCHECKED)

@@ -9,25 +9,33 @@ from tqdm import tqdm
 
 from yoloship.data.metrics import Evaluator, Metrics
 from yoloship.data.records import Split
+from yoloship.media.frames import Frame
 from yoloship.media.sources import read_batches
 from yoloship.runtime.detections import Detections, Settings
 from yoloship.runtime.detector import Detector
 from yoloship.runtime.runner import Runner
+from yoloship.threads import on_streams
 
 
 def detect_files(
-    runner: Runner | Detector, paths: Sequence[Path], settings: Settings | None = None
+    runner: Runner | Detector,
+    paths: Sequence[Path],
+    settings: Settings | None = None,
+    threads: int | None = None,
 ) -> Iterator[Detections]:
-    """By default with the *eval* preset."""
-    settings = settings or Settings.for_evaluation(runner.manifest)
-    shown = tqdm(paths, "eval", leave=False, disable=None)
-    for frames in read_batches(shown, runner.manifest.batch.max):
+    """By default with the *eval* preset. At most `threads` decode."""
+    chosen = settings or Settings.for_evaluation(runner.manifest)
+
+    def detect(frames: list[Frame]) -> list[Detections]:
         for frame in frames:
             if frame.error:  # scoring the rest would give a figure that compares with nothing
                 raise frame.error
-        yield from runner.detect(
-            [each.pixels for each in frames if each.pixels is not None], settings
-        )
+        return runner.detect([each.pixels for each in frames if each.pixels is not None], chosen)
+
+    shown = tqdm(paths, "eval", leave=False, disable=None)
+    batches = read_batches(shown, runner.manifest.batch.max, threads)
+    for found in on_streams(detect, batches, runner.streams):
+        yield from found
 
 
 def score(split: Split, found: Iterable[Detections], class_id: np.ndarray | None = None) -> Metrics:

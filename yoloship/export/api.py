@@ -1,6 +1,7 @@
 """`yoloship export`: shape a source as asked, and write it only if it is proved."""
 
 import logging
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -10,12 +11,13 @@ from yoloship.artefact.options import ModelOptions
 from yoloship.artefact.reader import OnnxModel, artefact_kind
 from yoloship.artefact.records import Target
 from yoloship.errors import ModelError
-from yoloship.export.commit import Exported, write_proved
+from yoloship.export.commit import Exported, Speed, write_proved
 from yoloship.export.onnx.decode import append_decode
 from yoloship.export.onnx.half import convert_to_half
+from yoloship.export.quantise.qdq import dequantised
 from yoloship.export.quantise.samples import choose_samples
 from yoloship.export.quantise.search import keep_or_place_anew, quantise_within_limit
-from yoloship.export.source import open_source
+from yoloship.export.source import SourceModel, open_source
 from yoloship.export.spec import (
     ExportLayout,
     ExportSpec,
@@ -30,6 +32,9 @@ from yoloship.export.verify.api import sample_images
 from yoloship.export.verify.stages import Reference
 from yoloship.extras import explain_missing_extras
 from yoloship.files import PathLike
+from yoloship.runtime.backends import open_each, open_runner
+from yoloship.runtime.backends.fastest import least_seconds
+from yoloship.runtime.runner import ON_CPU
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +95,9 @@ def export(
         log.info("%s", exported.parity)
         if exported.manifest.quantisation:
             log.info("%s %s", exported.manifest.precision, exported.manifest.quantisation)
+        if spec.target == "cpu":
+            exported = exported._replace(speed=_speed(spec.path, source))
+            log.info("%s", exported.speed)
     log.info("Replaced %s" if replaced else "Wrote %s", exported.path)
     for written in exported.side_files:
         log.info("Wrote %s", written)
@@ -121,3 +129,15 @@ def _quantised(
         return keep_or_place_anew(network, spec.target, spec.max_loss)
     samples, precision = choose_samples(data, images), spec.manifest.precision
     return quantise_within_limit(network, precision, spec.target, samples, spec.max_loss)
+
+
+def _speed(path: Path, source: SourceModel) -> Speed:
+    """Each precision on its fastest backend, which `Detector` then need not find out again."""
+    quantised = open_runner(path, ON_CPU)
+    manifest = replace(
+        source.manifest, precision="fp32", quantisation=None, batch=quantised.manifest.batch
+    )
+    describe(proto := dequantised(source.onnx()), manifest)
+    floats = list(open_each(OnnxModel(proto, manifest), ON_CPU))
+    int8, *fp32 = (1000 * seconds for seconds in least_seconds([quantised, *floats]))
+    return Speed(int8, quantised.backend, min(fp32), floats[fp32.index(min(fp32))].backend)

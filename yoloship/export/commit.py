@@ -21,11 +21,29 @@ from yoloship.files import holds, refuse_to_overwrite, write_together
 log = logging.getLogger(__name__)
 
 
+class Speed(NamedTuple):
+    """Milliseconds for one image on this CPU."""
+
+    int8_ms: float
+    int8_backend: str
+    fp32_ms: float
+    fp32_backend: str
+
+    def __str__(self) -> str:
+        ratio = self.fp32_ms / self.int8_ms
+        verdict = f"{ratio:.2f}x as fast" if ratio > 1 else "no faster, so prefer FP32 here"
+        return (
+            f"On this CPU, INT8 takes {self.int8_ms:.3g} ms ({self.int8_backend}) and FP32 "
+            f"{self.fp32_ms:.3g} ms ({self.fp32_backend}): {verdict}."
+        )
+
+
 class Exported(NamedTuple):
     path: Path
     manifest: Manifest
     parity: ParityReport | None  # None for weight files, which are read back and compared exactly
     side_files: tuple[Path, ...] = ()  # a host's config and labels
+    speed: Speed | None = None  # of INT8 for the CPU
 
 
 def write_proved(model: OnnxModel, reference: Reference, spec: ExportSpec) -> Exported:
@@ -53,7 +71,7 @@ def write_proved(model: OnnxModel, reference: Reference, spec: ExportSpec) -> Ex
 
 def _require(reference: Reference, earlier: ParityReport, *stages: Stage) -> ParityReport:
     report = replace(earlier, stages=(*earlier.stages, *stages))
-    if not report.passed:
+    if report.failed:
         name = reference.source.name
         raise ParityError(f"{name}: the export failed, and nothing was written. {report}")
     return report

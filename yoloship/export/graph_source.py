@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import onnx
 
+from yoloship.artefact.manifest import Precision
 from yoloship.artefact.options import ModelOptions
 from yoloship.artefact.records import Host
 from yoloship.export.onnx.writer import to_onnx
@@ -14,8 +15,9 @@ from yoloship.model.load import has_weights, load_model
 from yoloship.model.passes.fuse import fuse
 from yoloship.model.passes.rewrite import optimise
 from yoloship.runtime.backends import open_runner
+from yoloship.runtime.cpu import CpuRunner
 from yoloship.runtime.decode import Floats
-from yoloship.runtime.runner import PLAIN, CpuRunner, Runner
+from yoloship.runtime.runner import PLAIN, Runner
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +40,8 @@ class GraphSource:
     def onnx(self) -> onnx.ModelProto:
         return to_onnx(self._fused)
 
-    def rounded(self) -> Runner:
-        return CpuRunner(rounded_network(self._fused))
+    def rounded(self, precision: Precision) -> Runner:
+        return CpuRunner(rounded_network(self._fused, precision))
 
     def trace(self, form: str, batch: Floats) -> Iterator[tuple[str, Floats]]:
         build = rounded_network if form == "rounded" else TorchNetwork

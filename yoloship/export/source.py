@@ -8,13 +8,14 @@ from typing import Literal, Protocol
 import onnx
 from msgspec.structs import replace
 
-from yoloship.artefact.manifest import Manifest
+from yoloship.artefact.manifest import Manifest, Precision
 from yoloship.artefact.onnx_graph import OnnxView
 from yoloship.artefact.options import ModelOptions
 from yoloship.artefact.reader import OnnxModel, artefact_kind, open_onnx
 from yoloship.artefact.records import Host
 from yoloship.errors import ModelError
 from yoloship.export.onnx.half import simulate_half
+from yoloship.export.quantise.plan import float_network
 from yoloship.export.quantise.qdq import dequantised
 from yoloship.extras import explain_missing_extras, require
 from yoloship.files import PathLike, sha256_of
@@ -35,8 +36,8 @@ class SourceModel(Protocol):
     def onnx(self) -> onnx.ModelProto:
         """A fresh file of the source, in its own layout and precision."""
 
-    def rounded(self) -> Runner:
-        """The network with its weights and each layer's result rounded to FP16."""
+    def rounded(self, precision: Precision) -> Runner:
+        """The network with its weights and each layer's result rounded to FP16 or bf16."""
 
     def trace(
         self, form: Literal["reference", "fused", "rounded"], batch: Floats
@@ -75,8 +76,11 @@ class OnnxSource:
             self._proto, self._untidy = require("onnxsim").simplify(self._proto)[0], False
         return copy.deepcopy(self._proto)
 
-    def rounded(self) -> Runner:
-        simulate_half(proto := dequantised(self.onnx()))
+    def rounded(self, precision: Precision) -> Runner:
+        proto = dequantised(self.onnx())
+        if precision == "bf16":  # Cast has had it since opset 13
+            proto = float_network(proto, self.manifest).proto
+        simulate_half(proto, precision)
         return open_runner(OnnxModel(proto, self.manifest, self.name), LITERAL)
 
     def trace(self, form: str, batch: Floats) -> Iterator[tuple[str, Floats]]:

@@ -7,7 +7,14 @@ from typing import Literal, get_args
 
 from msgspec.structs import replace
 
-from yoloship.artefact.manifest import QUANTISED, BatchRange, Layout, Manifest, Precision
+from yoloship.artefact.manifest import (
+    QUANTISED,
+    BatchRange,
+    FilePrecision,
+    Layout,
+    Manifest,
+    Precision,
+)
 from yoloship.artefact.onnx_file import read_onnx, stored_manifest
 from yoloship.artefact.reader import ENGINE_SUFFIXES, artefact_kind, manifest_beside
 from yoloship.artefact.records import Host, HostLayout, Target
@@ -45,9 +52,11 @@ class Request:
     out: PathLike | None = None
 
     def __post_init__(self) -> None:
+        if self.precision == "bf16":
+            raise YoloshipError("bf16 needs no export: give it to whatever runs the FP32 file.")
         choices = {
             "format": Format,
-            "precision": Precision,
+            "precision": FilePrecision,
             "layout": ExportLayout,
             "target": Target,
         }

@@ -1,9 +1,9 @@
 """Turn what a user names into files and live sources, and read image files in batches."""
 
 import os
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -13,7 +13,7 @@ from yoloship.files import PathLike
 from yoloship.media.addresses import Live, parse_live, without_secrets
 from yoloship.media.frames import Frame
 from yoloship.runtime.images import IMAGE_SUFFIXES, find_images, load_image
-from yoloship.threads import DECODERS
+from yoloship.threads import helper_threads, in_order
 
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts"}
@@ -65,20 +65,14 @@ def find_sources(sources: Sources) -> list[Source]:
     return list(found.values())
 
 
-def read_batches(paths: Iterable[Path], size: int) -> Generator[list[Frame], None, None]:
+def read_batches(
+    paths: Iterable[Path], size: int, threads: int | None = None
+) -> Generator[list[Frame], None, None]:
     """Yield images in order. At most three batches, and one image a decoder, are in memory."""
-    remaining = iter(paths)
-    pool = ThreadPoolExecutor(DECODERS)
-    try:
-        pending: deque[Future[Frame]] = deque()
-        while True:
-            room = 2 * size + DECODERS - 1 - len(pending)
-            pending.extend(pool.submit(_read, path) for path in islice(remaining, room))
-            if not pending:
-                return
-            yield [pending.popleft().result() for _ in range(min(size, len(pending)))]
-    finally:
-        pool.shutdown(cancel_futures=True)
+    decoders = helper_threads(threads)
+    with closing(in_order(_read, paths, decoders, size + decoders)) as frames:
+        while batch := list(islice(frames, size)):
+            yield batch
 
 
 def _read(path: Path) -> Frame:

@@ -13,7 +13,7 @@ from yoloship.media.frames import Frame
 from yoloship.media.sources import File, Source, Sources, find_sources, read_batches
 from yoloship.runtime.detections import Detections, Settings
 from yoloship.runtime.detector import Detector
-from yoloship.threads import ahead
+from yoloship.threads import ahead, on_streams
 
 BATCHES_AHEAD = 2
 
@@ -52,25 +52,31 @@ def run(
     detector: Detector, sources: Sequence[Source], settings: Settings
 ) -> Generator[Result, None, None]:
     """`stream`, for sources that are already found."""
-    with closing(_batches(sources, detector.manifest.batch.max)) as batches:
-        for frames in batches:
-            pictures = [frame.pixels for frame in frames if frame.pixels is not None]
-            found = iter(detector.detect(pictures, settings))
-            for frame in frames:
-                yield Result(**vars(frame), found=None if frame.pixels is None else next(found))
+
+    def results_of(frames: list[Frame]) -> list[Result]:
+        pictures = [frame.pixels for frame in frames if frame.pixels is not None]
+        found = iter(detector.detect(pictures, settings))
+        return [Result(**vars(f), found=None if f.pixels is None else next(found)) for f in frames]
+
+    files = _file_batches([source for source in sources if isinstance(source, File)], detector)
+    with closing(files), closing(on_streams(results_of, files, detector.streams)) as batches:
+        for results in batches:
+            yield from results
+    if live := [source for source in sources if isinstance(source, Live)]:
+        with explain_missing_extras():
+            from yoloship.media.live import read_live
+        with closing(read_live(live)) as newest:  # on one stream, which answers soonest
+            for frames in newest:
+                yield from results_of(frames)
 
 
-def _batches(sources: Sequence[Source], size: int) -> Generator[list[Frame], None, None]:
-    files = [source for source in sources if isinstance(source, File)]
+def _file_batches(files: list[File], detector: Detector) -> Generator[list[Frame], None, None]:
+    size = detector.manifest.batch.max
     for is_video, group in groupby(files, lambda file: file.is_video):
         if is_video:
             yield from ahead(_videos(list(group), size), BATCHES_AHEAD)
         else:
-            yield from read_batches((file.path for file in group), size)
-    if live := [source for source in sources if isinstance(source, Live)]:
-        with explain_missing_extras():
-            from yoloship.media.live import read_live
-        yield from read_live(live)
+            yield from read_batches((file.path for file in group), size, detector.threads)
 
 
 def _videos(files: list[File], size: int) -> Generator[list[Frame], None, None]:

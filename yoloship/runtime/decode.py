@@ -32,6 +32,14 @@ class Candidates(NamedTuple):
     class_id: NDArray[np.intp]  # (N,)
 
 
+_NOTHING = Candidates(
+    np.empty((0, 4), np.float32),
+    np.empty(0, np.intp),
+    np.empty(0, np.float32),
+    np.empty(0, np.intp),
+)
+
+
 def non_finite_error(manifest: Manifest) -> ModelError:
     advice = "Use fp32." if manifest.holds_fp16 else "Its weights are damaged."
     return ModelError(f"The {manifest.precision} network gave NaN or infinite values. {advice}")
@@ -89,6 +97,8 @@ def candidates_of(
     survivors: Survivors, manifest: Manifest, floors: Floats, settings: Settings
 ) -> Candidates:
     """`floors` is `settings.floors(manifest)`."""
+    if not len(survivors.cell):  # the usual frame of a camera
+        return _NOTHING
     rows = _decoded(survivors, manifest)
     scores, classes = rows[:, OBJECTNESS, None], rows[:, BOX_FIELDS:]
     if not settings.multi_label:

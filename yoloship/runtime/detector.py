@@ -3,8 +3,12 @@
 import logging
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import chain
 from types import TracebackType
 from typing import Any, overload
+
+import cv2
 
 from yoloship.artefact.manifest import Precision, Size
 from yoloship.artefact.options import ModelOptions
@@ -15,6 +19,7 @@ from yoloship.runtime.detections import Detections, Settings
 from yoloship.runtime.images import CpuImage, GpuImage
 from yoloship.runtime.probe import check_probe
 from yoloship.runtime.runner import Runner, RunOptions
+from yoloship.threads import on_streams
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +28,9 @@ class Detector:
     """Finds objects with a checkpoint, a weight file, an ONNX file or an engine.
 
     It is safe to call from any thread. `device` is auto, cpu, cuda or cuda:N: one that is named is
-    used, or this fails. `precision="fp16"` runs a checkpoint in half precision on a GPU. The other
-    arguments say what a file does not; see `ModelOptions`.
+    used, or this fails. So is a `backend`; `auto` takes the fastest. `precision` is fp16 for
+    weights on a GPU, or bf16 for an FP32 model on a CPU that has it. `threads` limits the CPU
+    threads, OpenCV's too. The other arguments say what a file does not; see `ModelOptions`.
     """
 
     def __init__(
@@ -32,7 +38,9 @@ class Detector:
         model: PathLike,
         *,
         device: str = "auto",
+        backend: str = "auto",
         precision: Precision | None = None,
+        threads: int | None = None,
         size: Size | None = None,
         cfg: PathLike | None = None,
         names: PathLike | None = None,
@@ -40,14 +48,17 @@ class Detector:
         manifest: PathLike | None = None,
     ) -> None:
         options = ModelOptions(size, cfg, names, anchors, manifest)
-        runner = open_runner(model, RunOptions(device=device, precision=precision), options)
+        runner = open_runner(model, RunOptions(backend, device, precision, threads), options)
+        if threads and threads < cv2.getNumThreads():
+            cv2.setNumThreads(int(threads))
         try:
             check_probe(runner, model)
         except BaseException:
             runner.close()
             raise
         self._runner: Runner | None = runner
-        self._lock = threading.Lock()
+        self.streams, self.threads = runner.streams, threads
+        self._turns, self._closing = threading.Semaphore(runner.streams), threading.Lock()
         self.manifest, self.names = runner.manifest, runner.manifest.names
         self.backend, self.device = runner.backend, runner.device
         self.device_name = runner.device_name
@@ -73,21 +84,28 @@ class Detector:
 
     def detect(self, images: Sequence[CpuImage | GpuImage], settings: Settings) -> list[Detections]:
         """Any number of images, in batches as large as the model takes."""
-        step = self.manifest.batch.max
-        found = []
-        for start in range(0, len(images), step):
-            with self._lock:
-                found += self._open().detect(images[start : start + step], settings)
-        return found
+        # A short list would leave streams idle at its end.
+        streams = self.streams if len(images) >= 4 * self.streams else 1
+        step = self.manifest.batch.max if streams == 1 else self.manifest.batch.min
+
+        def detect_from(start: int) -> list[Detections]:
+            with self._turns:
+                return self._open().detect(images[start : start + step], settings)
+
+        return list(
+            chain.from_iterable(on_streams(detect_from, range(0, len(images), step), streams))
+        )
 
     def time_stages(self, images: Sequence[Any], settings: Settings) -> dict[str, float]:
         """Seconds that each stage takes on one batch, waiting for the device after each."""
-        with self._lock:
+        with self._turns:
             return self._open().time_stages(images, settings)
 
     def close(self) -> None:
         """Free the model and its GPU memory."""
-        with self._lock:
+        with self._closing, ExitStack() as turns:
+            for _ in range(self.streams):
+                turns.enter_context(self._turns)
             runner, self._runner = self._runner, None
             if runner is not None:
                 runner.close()

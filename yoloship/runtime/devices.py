@@ -3,8 +3,12 @@
 import ctypes
 import functools
 import importlib.util
+import os
+import platform
 import re
 import sys
+
+import numpy as np
 
 from yoloship.errors import DeviceError, MissingExtraError
 from yoloship.extras import install_command
@@ -74,3 +78,9 @@ def placed(backend: str, has_gpu: bool) -> str:
     """Where device `auto` puts a backend, in words."""
     gpu = choose_gpu("auto", backend_has_gpu=has_gpu)
     return f"{backend} on {f'cuda:{gpu.ordinal}' if gpu else 'cpu'}"
+
+
+def cpu_identity() -> str:
+    """Differs between CPUs for which code is compiled differently."""
+    features = np.show_config(mode="dicts")["SIMD Extensions"]
+    return f"{platform.machine()} {features} {os.environ.get('ONEDNN_MAX_CPU_ISA')}"

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from yoloship.artefact.manifest import Manifest
+from yoloship.runtime.formulas import ZERO
 from yoloship.runtime.images import Pixels
 
 PIXEL_SCALE = np.float32(1 / 255)
@@ -27,6 +29,11 @@ class Placement:
 
     def to_source(self, xyxy: NDArray[np.float32]) -> NDArray[np.float32]:
         """Map (N, 4) canvas boxes to the source image and clip them to it."""
+        origin, scale, source = self._terms
+        return np.minimum(np.maximum((xyxy - origin) * scale, ZERO), source)
+
+    @cached_property
+    def _terms(self) -> tuple[NDArray[np.float32], ...]:
         origin, placed, source = np.array(
             [
                 (self.left, self.top) * 2,
@@ -35,7 +42,7 @@ class Placement:
             ],
             np.float32,
         )
-        return np.minimum(np.maximum((xyxy - origin) * (source / placed), 0), source)
+        return origin, source / placed, source
 
 
 def place(width: int, height: int, manifest: Manifest) -> Placement:
@@ -49,13 +56,34 @@ def place(width: int, height: int, manifest: Manifest) -> Placement:
     return Placement(width, height, left, top, new_width, new_height)
 
 
+class Letterbox:
+    """Canvases that are used again and again, so that a backend can read them where they lie."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._canvases: Canvases = np.empty((0, *manifest.input_shape[1:], 3), np.uint8)
+        self._placed: dict[int, Placement] = {}
+
+    def __call__(
+        self, images: Sequence[Pixels], least: int = 0
+    ) -> tuple[Canvases, list[Placement]]:
+        """Resize images bilinearly onto at least `least` canvases, and say where each one lies."""
+        if len(self._canvases) != (count := max(len(images), least)):
+            self._canvases = np.zeros((count, *self._canvases.shape[1:]), np.uint8)
+            self._placed = {}
+        placements = []
+        for index, pixels in enumerate(images):
+            canvas, at = self._canvases[index], self._placed.get(index)
+            if at is None or (at.source_height, at.source_width) != pixels.shape[:2]:
+                at = self._placed[index] = place(pixels.shape[1], pixels.shape[0], self._manifest)
+                canvas[:] = self._manifest.pad_value  # it then lasts while the size does
+            _resize(pixels, canvas[at.top : at.top + at.height, at.left : at.left + at.width])
+            placements.append(at)
+        return self._canvases, placements
+
+
 def letterbox(images: Sequence[Pixels], manifest: Manifest) -> tuple[Canvases, list[Placement]]:
-    """Resize images bilinearly onto their canvases, and say where each one lies."""
-    canvases = np.full((len(images), *manifest.input_shape[1:], 3), manifest.pad_value, np.uint8)
-    placements = [place(pixels.shape[1], pixels.shape[0], manifest) for pixels in images]
-    for pixels, at, canvas in zip(images, placements, canvases, strict=True):
-        canvas[at.top : at.top + at.height, at.left : at.left + at.width] = _resized(pixels, at)
-    return canvases, placements
+    return Letterbox(manifest)(images)
 
 
 def as_floats(canvases: Canvases) -> NDArray[np.float32]:
@@ -67,12 +95,14 @@ def as_floats(canvases: Canvases) -> NDArray[np.float32]:
     return batch
 
 
-def _resized(pixels: Pixels, at: Placement) -> np.ndarray:
-    size, factor = (at.width, at.height), at.source_width // at.width
-    odd = factor % 2 and pixels.shape[:2] == (factor * at.height, factor * at.width)
-    if not odd or at.source_width >= 1 << 15:  # OpenCV's exact nearest has 16-bit positions
-        return cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR)
-    if factor == 1:
-        return pixels
-    # By an odd factor, as from 1080p to 640, each sample falls on one pixel's centre.
-    return cv2.resize(pixels[factor // 2 :: factor], size, interpolation=cv2.INTER_NEAREST_EXACT)
+def _resize(pixels: Pixels, out: Pixels) -> None:
+    height, width = out.shape[:2]
+    factor = pixels.shape[1] // width
+    odd = factor % 2 and pixels.shape[:2] == (factor * height, factor * width)
+    if not odd or pixels.shape[1] >= 1 << 15:  # OpenCV's exact nearest has 16-bit positions
+        cv2.resize(pixels, (width, height), out, interpolation=cv2.INTER_LINEAR)
+    elif factor == 1:
+        out[:] = pixels
+    else:  # by an odd factor, as from 1080p to 640, each sample falls on one pixel's centre
+        rows = pixels[factor // 2 :: factor]
+        cv2.resize(rows, (width, height), out, interpolation=cv2.INTER_NEAREST_EXACT)

@@ -11,6 +11,7 @@ from yoloship.runtime.detections import Detections, Settings
 from yoloship.runtime.letterbox import Placement
 
 BLOCK = 256  # candidates compared at once; memory is BLOCK x kept, never candidates squared
+FEW = 40  # up to so many, NumPy's calls cost more than their arithmetic, so fewer are made
 
 
 class Kept(NamedTuple):
@@ -36,6 +37,25 @@ def nms(candidates: Candidates, settings: Settings) -> Kept:
     boxes = candidates.xyxy[candidates.cell[order]].T  # (4, N)
     classes = candidates.class_id[order].astype(np.int32)
     groups = np.zeros_like(classes) if settings.agnostic else classes
+    kept = (_keep_of_few if len(order) <= FEW else _keep_by_blocks)(boxes, groups, settings)
+    kept = kept[: settings.max_detections]
+    examined = kept[-1] + 1 if len(kept) == settings.max_detections else len(order)
+    capped = bool(examined < len(candidates.score))
+    return Kept(boxes.T[kept], candidates.score[order[kept]], classes[kept], capped)
+
+
+def _keep_of_few(boxes: Floats, groups: np.ndarray, settings: Settings) -> NDArray[np.intp]:
+    alive = np.ones(len(groups), bool)
+    if len(groups) > 1:
+        areas = formulas.overlap_and_union(boxes[:, :, None], boxes[:, None])
+        clash = formulas.iou_exceeds(areas, np.float32(settings.iou)) & (groups[:, None] == groups)
+        for stronger, weaker in zip(*(side.tolist() for side in clash.nonzero()), strict=True):
+            if stronger < weaker and alive[stronger]:
+                alive[weaker] = False
+    return alive.nonzero()[0]
+
+
+def _keep_by_blocks(boxes: Floats, groups: np.ndarray, settings: Settings) -> NDArray[np.intp]:
     threshold = np.float32(settings.iou)
 
     def clashes(earlier: NDArray[np.intp], later: NDArray[np.intp]) -> tuple[np.ndarray, ...]:
@@ -50,21 +70,20 @@ def nms(candidates: Candidates, settings: Settings) -> Kept:
         return i[hit], j[hit]
 
     kept = np.empty(0, np.intp)
-    for start in range(0, len(order), BLOCK):
-        block = np.arange(start, min(start + BLOCK, len(order)))
+    for start in range(0, len(groups), BLOCK):
+        block = np.arange(start, min(start + BLOCK, len(groups)))
         if len(kept):
             block = np.delete(block, clashes(kept, block)[1])
         kept = np.concatenate([kept, block[_greedy_survivors(len(block), *clashes(block, block))]])
         if len(kept) >= settings.max_detections:
             break
-    kept = kept[: settings.max_detections]
-    examined = kept[-1] + 1 if len(kept) == settings.max_detections else len(order)
-    capped = bool(examined < len(candidates.score))
-    return Kept(boxes.T[kept], candidates.score[order[kept]], classes[kept], capped)
+    return kept
 
 
 def _best_first(score: Floats, limit: int) -> NDArray[np.intp]:
     """Indices of the `limit` best scores, by falling score and then rising index."""
+    if len(score) <= FEW:
+        return (-score).argsort(kind="stable")[:limit]
     # Non-negative floats order like their bits, so one integer holds both criteria.
     keys = (-score.view(np.int32).astype(np.int64) << 32) | np.arange(len(score))
     if len(keys) > limit:

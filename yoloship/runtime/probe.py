@@ -12,6 +12,7 @@ from yoloship.runtime.runner import Runner
 
 PROBE_VALUES = 128
 GROSS_ERROR = 0.1
+GROSS_QUANTISED_ERROR = 0.5  # RMS
 _SHAPES = 24
 
 
@@ -60,6 +61,15 @@ def check_probe(runner: Runner, origin: object) -> None:
             f"{origin}: on this GPU its outputs differ from its source's by {error:.3g} "
             f"(limit {record.probe.limit:.3g}). Export it again here, or with --precision fp32."
         )
+
+
+def disagree(runner: Runner, reference: Runner) -> bool:
+    """Whether two backends are grossly apart on one file."""
+    canvases = probe_input(manifest := reference.manifest)
+    found, expected = (_flat(each.run_network(canvases)) for each in (runner, reference))
+    if manifest.quantisation:  # they round at different places
+        return relative_error(found, expected, norm="rms") > GROSS_QUANTISED_ERROR
+    return relative_error(found, expected) > GROSS_ERROR
 
 
 def relative_error(

@@ -1,10 +1,9 @@
-"""One model's queue: threads decode images, and one worker runs whatever is ready as a batch.
+"""One model's queue: threads decode images, and each stream runs what is ready as a batch.
 
-There is no timer. An idle worker starts at once; batches form from what arrives while it is busy.
+There is no timer. An idle worker starts at once; batches form from what arrives while all are busy.
 """
 
 import logging
-import os
 import re
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,11 +17,11 @@ from yoloship.runtime.detector import Detector
 from yoloship.runtime.images import Pixels, image_size, load_image
 from yoloship.serve.limits import PixelBudget, RefusalError
 from yoloship.serve.metrics import Metrics
+from yoloship.threads import helper_threads
 
 log = logging.getLogger(__name__)
 
-MAX_DECODERS = 8
-READY_BATCHES = 2  # decoded ahead of the worker; the other images wait in their smaller files
+READY_BATCHES = 2  # decoded ahead of each worker; the other images wait in their smaller files
 # TIFF and GIF can allocate for tiles and frames that the size in their header does not show.
 _ACCEPTED_FILE = re.compile(rb"\xff\xd8\xff|\x89PNG|BM|RIFF....WEBP", re.DOTALL)
 
@@ -56,9 +55,13 @@ class Batcher:
         self._ready: list[_Job] = []
         self._changed = threading.Condition()
         self._closing = False
-        self._decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_DECODERS), "decode")
-        self._worker = threading.Thread(target=self._work, name="detect", daemon=True)
-        self._worker.start()
+        self._decoders = ThreadPoolExecutor(helper_threads(detector.threads), "decode")
+        self._workers = [
+            threading.Thread(target=self._work, name="detect", daemon=True)
+            for _ in range(detector.streams)
+        ]
+        for worker in self._workers:
+            worker.start()
 
     def submit(
         self, image: bytes | Pixels, settings: Settings, abandoned: threading.Event
@@ -75,14 +78,15 @@ class Batcher:
         with self._changed:
             self._closing = True
             self._changed.notify_all()
-        self._worker.join()
+        for worker in self._workers:
+            worker.join()
 
     def _prepare(self, job: _Job) -> None:
         if job.abandoned.is_set():
             return self._finish(job, None)
         if refusal := self._decode(job):
             return self._finish(job, refusal)
-        room = READY_BATCHES * self.detector.manifest.batch.max
+        room = READY_BATCHES * self.detector.manifest.batch.max * self.detector.streams
         with self._changed:
             self._changed.wait_for(lambda: len(self._ready) < room)
             self._ready.append(job)

@@ -21,6 +21,7 @@ from yoloship.files import PathLike
 from yoloship.model.checkpoint import load_checkpoint
 from yoloship.model.graph import Model, count_parameters
 from yoloship.model.load import load_for_training
+from yoloship.threads import usable_cores
 from yoloship.train import folder, report, start
 from yoloship.train.folder import Epoch, Plan, RunRecord
 from yoloship.train.loop import Loop
@@ -214,8 +215,8 @@ def _default_workers(team: Team) -> int:
     """On a CPU the network needs every core, and augmentation is a small part of a step."""
     if team.device.type == "cpu":
         return 0
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(GPU_WORKERS, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return usable_cores(GPU_WORKERS * processes) // processes
 
 
 def _announce(

@@ -12,11 +12,11 @@ import numpy as np
 
 from yoloship.extras import explain_missing_extras
 from yoloship.media.draw import annotate, draw, save_picture
-from yoloship.media.sources import DECODERS, File
+from yoloship.media.sources import File
 from yoloship.media.stream import Result
 from yoloship.runtime.detections import Detections
 from yoloship.runtime.images import Pixels
-from yoloship.threads import Backlog
+from yoloship.threads import Backlog, helper_threads
 from yoloship.workflows.detect_folder import Names, OutputFolder
 
 JSONL_NAME, COCO_NAME, CLASSES_NAME = "detections.jsonl", "coco.json", "classes.txt"
@@ -90,7 +90,8 @@ def _yolo(folder: OutputFolder, classes: Sequence[str]) -> Iterator[Write]:
         savers.add(save, f"labels/{names.stem}{frame}.txt", lines)
 
     save(CLASSES_NAME, [" ".join(name.split()) for name in classes])
-    with closing(Backlog(DECODERS, 4 * DECODERS)) as savers:  # each waits for the disk
+    threads = helper_threads()
+    with closing(Backlog(threads, 4 * threads)) as savers:  # each waits for the disk
         yield write
 
 
@@ -107,7 +108,8 @@ def _drawings(folder: OutputFolder, _: Sequence[str]) -> Iterator[Write]:
     with ExitStack() as stack:
         # Files come one after another; live sources take turns.
         current_file = stack.enter_context(ExitStack())
-        painters = stack.enter_context(closing(Backlog(DECODERS, DECODERS)))
+        threads = helper_threads()
+        painters = stack.enter_context(closing(Backlog(threads, threads)))
 
         def paint(pixels: Pixels, found: Detections, name: str) -> None:
             save_picture(draw(pixels, found), folder.path / name)

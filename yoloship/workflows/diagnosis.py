@@ -14,8 +14,10 @@ from yoloship.errors import DeviceError, MissingExtraError
 from yoloship.export.tensorrt import choose_builder
 from yoloship.extras import install_command, require
 from yoloship.runtime import devices
-from yoloship.runtime.backends import BACKENDS
+from yoloship.runtime.backends import BACKENDS, backends_for
 from yoloship.runtime.backends.tensorrt_library import installed_flavours, load_tensorrt
+from yoloship.runtime.runner import AUTO
+from yoloship.threads import usable_cores
 from yoloship.workflows.installation import (
     ONNX_RUNTIMES,
     Extra,
@@ -37,6 +39,7 @@ class Diagnosis(Struct, frozen=True):
     python: str
     executable: str
     platform: str
+    threads: int  # that a network gets by default
     driver: str | None  # the newest CUDA that it supports
     gpus: tuple[str, ...]
     tensorrt: dict[str, Job]  # each installed flavour
@@ -51,6 +54,7 @@ class Diagnosis(Struct, frozen=True):
         machine = {
             "Python": f"{self.python} ({self.executable})",
             "Platform": self.platform,
+            "CPU threads": str(self.threads),
             "NVIDIA driver": f"for CUDA {self.driver}" if self.driver else "none",
             "GPUs": "; ".join(self.gpus) or "none in use",
             "TensorRT": "; ".join(map(_outcome, self.tensorrt.values())) or "none",
@@ -72,7 +76,7 @@ def doctor() -> Diagnosis:
     """Examine this Python environment and this machine. It changes nothing."""
     driver = devices.driver_version()
     jobs = {
-        "onnx": _attempt(_describe, "onnxruntime"),
+        "onnx": _attempt(_describe_onnx),
         "weights": _attempt(_describe, "pytorch"),
         "engine": _attempt(_describe, "tensorrt"),
         "engine build": _attempt(lambda: str(choose_builder())),
@@ -84,6 +88,7 @@ def doctor() -> Diagnosis:
         python=platform.python_version(),
         executable=sys.executable,
         platform=platform.platform(),
+        threads=usable_cores(),
         driver="{}.{}".format(*driver) if driver else None,
         gpus=gpus,
         tensorrt={name: _attempt(load_tensorrt, name) for name in installed_flavours()},
@@ -104,6 +109,14 @@ def _attempt(step: Callable[..., object], *arguments: object) -> Job:
 
 def _describe(backend: str) -> str:
     return str(require(BACKENDS[backend].module).describe())
+
+
+def _describe_onnx() -> str:
+    first, *others = (_describe(name) for name in backends_for("onnx", AUTO))
+    if not (others and first.endswith("cpu")):
+        return first
+    rivals = " or ".join(each.removesuffix(" on cpu") for each in (first, *others))
+    return f"{rivals}, whichever is faster for the file, on cpu"
 
 
 def _conflicts() -> Iterator[str]:

@@ -45,7 +45,9 @@ def evaluate(
             ),
         )
         data_class = match_classes(detector.names, labelled.names)
-        return score(labelled, detect_files(detector, labelled.paths, settings), data_class)
+        return score(
+            labelled, detect_files(detector, labelled.paths, settings, detector.threads), data_class
+        )
 
 
 eval = evaluate

@@ -63,7 +63,8 @@ def test_an_int8_file_builds_an_engine_with_no_images_cache_or_torch(int8, check
     manifest = read_manifest(engine)
     assert (manifest.precision, manifest.target) == ("int8", "tensorrt")
     assert manifest.engine.probe.limit < 0.5  # outputs of all zeros would be refused
-    assert parity(checkpoint, engine).passed
+    statuses = [stage.status for stage in parity(checkpoint, engine).stages]
+    assert statuses == ["passed", "passed", "built, not run"]
 
 
 def test_fp8_builds_an_engine_whose_decoding_stays_in_fp32(float_onnx, photos, tmp_path):

@@ -38,7 +38,8 @@ def assert_host_agrees(exported, reference, images=IMAGES):
     """`reference` is a model for `Detector`, which is given what the host would feed."""
     manifest, config = exported.manifest, exported.side_files[-1]
     images, width, height = images[: manifest.batch.max], *manifest.input_shape[:0:-1]
-    with Detector(reference, size=manifest.canvas) as detector:
+    backend = "onnxruntime" if manifest.quantisation else "auto"  # INT8 must round as in the host
+    with Detector(reference, size=manifest.canvas, backend=backend) as detector:
         if frozen := manifest.host.nms:
             found = readers.nms_client(exported.path, images, manifest)
             limits = {"conf": frozen.conf, "iou": frozen.iou, "max_candidates": TOP_K_LIMIT}

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from yoloship.artefact.manifest import Precision
 from yoloship.artefact.onnx_file import HALF_SUFFIX
 from yoloship.artefact.onnx_graph import SHAPED_BY_OPERANDS, OnnxView, replace_nodes
 from yoloship.errors import ModelError
@@ -55,8 +56,9 @@ def convert_to_half(proto: onnx.ModelProto) -> None:
     replace_nodes(graph, nodes)
 
 
-def simulate_half(proto: onnx.ModelProto) -> None:
-    """Edit an FP32 file so that it rounds what `convert_to_half` would store in FP16."""
+def simulate_half(proto: onnx.ModelProto, precision: Precision = "fp16") -> None:
+    """Edit an FP32 file so that it rounds what `convert_to_half` would store in 16 bits."""
+    narrow = TensorProto.BFLOAT16 if precision == "bf16" else TensorProto.FLOAT16
     graph = proto.graph
     network = _network_values(graph)
     rounded: dict[str, str] = {}
@@ -72,7 +74,7 @@ def simulate_half(proto: onnx.ModelProto) -> None:
             ):
                 if name not in rounded:
                     rounded[name] = f"{name}/rounded"
-                    nodes.append(_cast(name, f"{name}/narrowed", TensorProto.FLOAT16))
+                    nodes.append(_cast(name, f"{name}/narrowed", narrow))
                     nodes.append(_cast(f"{name}/narrowed", rounded[name], TensorProto.FLOAT))
                 node.input[index] = rounded[name]
         nodes.append(node)

@@ -12,7 +12,7 @@ from yoloship.data.records import Sample, Split
 from yoloship.data.scoring import detect_files, score
 from yoloship.errors import DataError
 from yoloship.export.quantise.samples import Samples
-from yoloship.runtime.backends import open_runner
+from yoloship.runtime.backends import open_each
 from yoloship.runtime.detections import Detections, Settings
 from yoloship.runtime.runner import ON_CPU, Runner
 
@@ -33,15 +33,20 @@ class Gate:
             self._use_boxes(found)
 
     def measure(self, model: OnnxModel) -> GateResult:
-        record = model.manifest.quantisation
+        """On the worst of the backends that could run it here, which round at different places."""
+        record, found = model.manifest.quantisation, 1.0
         assert record is not None
+        for runner in open_each(model, ON_CPU):
+            found = min(found, self._score(detect_files(runner, self._samples.gate)))
+            if self._reference - found > self._limit:
+                break
         return GateResult(
             target=record.target,
             float_layers=record.float_layers,
             metric="agreement" if self._by_agreement else "ap",
             images=len(self._samples.gate),
             reference=self._reference,
-            found=self._score(detect_files(open_runner(model, ON_CPU), self._samples.gate)),
+            found=found,
             limit=self._limit,
         )
 

@@ -11,7 +11,7 @@ from yoloship.export.verify.report import UNBOUNDED, BoxCounts, Errors
 from yoloship.runtime import formulas
 from yoloship.runtime.decode import OBJECTNESS, Floats, class_scores, decode, decode_all
 from yoloship.runtime.detections import Settings
-from yoloship.runtime.letterbox import Canvases
+from yoloship.runtime.letterbox import Canvases, place
 from yoloship.runtime.nms import nms
 from yoloship.runtime.probe import relative_error
 from yoloship.runtime.runner import Runner
@@ -20,6 +20,9 @@ BEST_CELLS = 100
 SAME_BOX_IOU = np.float32(0.9)
 # A decoded coordinate is a stride times a raw value, so its errors are measured in coarse cells.
 COORDINATE_UNIT = 32
+# Relative, between two runs of one network: kernels vary with the count of cells and of images.
+DETECT_TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 5e-2}
+MIN_SCORE = 1e-20  # float32 still holds a product of two sigmoids precisely
 
 
 class Outputs(NamedTuple):
@@ -77,6 +80,34 @@ def count_boxes(found: Outputs, reference: Outputs) -> BoxCounts:
         same &= theirs.class_id[:, None] == ours.class_id
         counts += len(theirs.score), len(ours.score), same.any(axis=1).sum()
     return BoxCounts(*counts.tolist())
+
+
+def detects_its_own_boxes(runner: Runner, canvases: Canvases, outputs: Outputs) -> bool:
+    """Whether `detect`, with its thresholds and kernels, finds the best cells of its own outputs.
+
+    The threshold comes from the scores, so there are always boxes to find, and nothing is
+    suppressed. Near ties may come in any order, so scores and boxes are compared apart.
+    """
+    manifest = runner.manifest
+    at = place(manifest.canvas.width, manifest.canvas.height, manifest)
+    tolerance = DETECT_TOLERANCE.get(manifest.precision, DETECT_TOLERANCE["fp32"])
+    for canvas, image in zip(canvases, outputs.images, strict=False):
+        table = decode_all(image, manifest)
+        scores = class_scores(table, manifest).max(axis=1)
+        best = np.sort(scores)[::-1][:BEST_CELLS]
+        if not len(best := best[best > MIN_SCORE]):
+            continue
+        settings = Settings(float(best[-1]) * (1 - 2 * tolerance), 1, max_detections=len(best))
+        (found,) = runner.detect([canvas], settings)
+        if len(found) != len(best) or not np.allclose(found.score, best, tolerance, 0):
+            return False
+        boxes = at.to_source(np.stack(formulas.corners(*table[:, :OBJECTNESS].T), axis=1))
+        slack = tolerance * (table[:, 2:OBJECTNESS].max(axis=1) + COORDINATE_UNIT)
+        for box, score in zip(found.xyxy, found.score, strict=True):
+            alike = np.flatnonzero(np.abs(scores - score) <= tolerance * score)
+            if not (np.abs(boxes[alike] - box).max(axis=1) <= slack[alike]).any():
+                return False
+    return True
 
 
 def _best_cells(table: Floats, manifest: Manifest) -> np.ndarray:

@@ -2,16 +2,20 @@
 
 import copy
 from collections.abc import Iterable
+from itertools import zip_longest
 
 import numpy as np
 import onnx
+from onnx import NodeProto, helper
 
 from yoloship.artefact.manifest import Manifest
 from yoloship.artefact.onnx_file import restore_float
-from yoloship.artefact.onnx_graph import OnnxView
+from yoloship.artefact.onnx_graph import QDQ, OnnxView
 from yoloship.artefact.onnx_session import open_session
 from yoloship.artefact.reader import OnnxModel
+from yoloship.export.onnx.decode import append_decode
 from yoloship.export.quantise.formats import MIN_SCALE
+from yoloship.export.quantise.plan import QuantisationPlan
 from yoloship.export.quantise.qdq import dequantised
 from yoloship.export.quantise.topology import Topology
 from yoloship.export.source import SourceModel
@@ -25,6 +29,7 @@ LAYER_TOLERANCE = {"fp32": 1e-4, "fp16": 3e-2}
 # step out, and a file that was placed anew has been rounded twice.
 WEIGHT_ROUNDING = {"int8": 1 / 40, "fp8": 1 / 16}
 BIAS_ROUNDING = 0.01  # of a layer's largest bias, plus one
+OTHER_WEIGHTS = "its weights are not the source's"
 
 Trace = Iterable[tuple[str, Floats]]
 
@@ -71,27 +76,72 @@ def trace_onnx(proto: onnx.ModelProto, manifest: Manifest, image: Floats) -> Tra
         yield name, np.atleast_1d(value)[:1]
 
 
-def first_changed_layer(model: OnnxModel, exact: Topology) -> str | None:
-    """The first convolution whose weights lie further from the source's than rounding goes."""
-    found, expected = _parameters(Topology(dequantised(model.proto))), _parameters(exact)
-    for layer, (weights, bias) in expected.items():
-        if layer not in found or found[layer][0].shape != weights.shape:
-            return layer
-        largest = np.abs(weights).max(axis=(1, 2, 3), keepdims=True)
-        allowed = WEIGHT_ROUNDING[model.manifest.precision] * largest + MIN_SCALE["tensorrt"]
-        if not (
-            (np.abs(found[layer][0] - weights) <= allowed).all()
-            and np.abs(found[layer][1] - bias).max() <= BIAS_ROUNDING * (np.abs(bias).max() + 1)
-        ):
-            return layer
+def first_change(model: OnnxModel, exact: Topology, source: Manifest) -> tuple[str, str] | None:
+    """A layer of a quantised file that is not as its source and its calibration say, and how.
+
+    Rounding noise would hide many such changes in the outputs.
+    """
+    plain, expected = dequantised(model.proto), copy.deepcopy(exact.proto)
+    if model.manifest.layout != source.layout:
+        append_decode(expected if source.layout == "heads" else plain, model.manifest)
+    found, wanted = OnnxView(plain), OnnxView(expected)
+    for ours, theirs in zip_longest(found.graph.node, wanted.graph.node, fillvalue=NodeProto()):
+        layer = (theirs.output or ours.output)[0]
+        if _operator(ours, found) != _operator(theirs, wanted):
+            return layer, "its operators, their inputs or their attributes are not the source's"
+        for pair in zip(ours.input, theirs.input, strict=True):
+            if pair[1] in wanted.constants:
+                values = found.array(pair[0]), wanted.array(pair[1])
+                if not _same_constant(*values, ours.op_type, model.manifest.precision):
+                    return layer, OTHER_WEIGHTS
+    if [end.name for end in found.graph.output] != [end.name for end in wanted.graph.output]:
+        return found.graph.output[0].name, "its outputs are not the source's"
+    if value := _first_changed_grid(model, QuantisationPlan.stored_in(model).apply(exact, source)):
+        return value, "it does not round where and as its calibration says"
     return None
 
 
-def _parameters(network: Topology) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    return {
-        layer: (
-            network.array(node.input[1]),
-            network.array(node.input[2]) if any(node.input[2:]) else np.zeros(1),
+def _operator(node: NodeProto, view: OnnxView) -> object:
+    inputs = [None if name in view.constants else name for name in node.input]
+    attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    return node.op_type, inputs, list(node.output), attributes
+
+
+def _same_constant(found: np.ndarray, expected: np.ndarray, op_type: str, precision: str) -> bool:
+    if found.shape != expected.shape:
+        return False
+    if op_type != "Conv":  # the file may hold it in FP16
+        return np.allclose(
+            found, expected, rtol=np.finfo(np.float16).eps, atol=MIN_SCALE["tensorrt"]
         )
-        for layer, node in network.convolutions.items()
-    }
+    if expected.ndim == 1:
+        allowed = BIAS_ROUNDING * (np.abs(expected).max() + 1)
+    else:
+        largest = np.abs(expected).max(axis=(1, 2, 3), keepdims=True)
+        allowed = WEIGHT_ROUNDING[precision] * largest + MIN_SCALE["tensorrt"]
+    return bool((np.abs(found - expected) <= allowed).all())
+
+
+def _first_changed_grid(model: OnnxModel, planned: OnnxModel) -> str | None:
+    """Compare the scale and zero point of each Q/DQ node on an activation."""
+
+    def grids(proto: onnx.ModelProto) -> dict[str, list[np.ndarray]]:
+        view = OnnxView(proto)
+        return {
+            node.output[0]: [
+                view.array(name).astype(np.float32)
+                for name in node.input[1:]
+                if name in view.constants
+            ]
+            for node in proto.graph.node
+            if node.op_type in QDQ and node.input[0] not in view.constants
+        }
+
+    restore_float(proto := copy.deepcopy(model.proto))
+    found, expected = grids(proto), grids(planned.proto)
+    changed = (
+        name
+        for name in expected | found
+        if not np.array_equal(found.get(name, []), expected.get(name, []))
+    )
+    return next((name.rpartition("/")[0] or name for name in changed), None)

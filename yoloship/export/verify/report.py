@@ -37,6 +37,8 @@ class Stage(Struct, frozen=True):
     boxes: BoxCounts | None = None
     first_divergent_layer: str | None = None
     reason: str | None = None
+    size: str | None = None  # of the input, as it was checked
+    backends: tuple[str, ...] = ()  # each that ran it; the figures are the worst one's
 
     def __str__(self) -> str:
         parts = []
@@ -48,6 +50,8 @@ class Stage(Struct, frozen=True):
             parts.append(f"{self.boxes.matched} of {total} boxes agree")
         if self.first_divergent_layer:
             parts.append(f"first divergent layer: {self.first_divergent_layer}")
+        if self.backends:
+            parts.append(f"size {self.size} on {', '.join(self.backends)}")
         if self.reason:
             parts.append(self.reason)
         return f"{self.name:<7}{self.status}: {'; '.join(parts)}"
@@ -59,7 +63,12 @@ class ParityReport(Struct, frozen=True):
 
     @property
     def passed(self) -> bool:
-        return all(stage.status != "failed" for stage in self.stages)
+        """Every check ran and held."""
+        return all(stage.status == "passed" for stage in self.stages)
+
+    @property
+    def failed(self) -> bool:
+        return any(stage.status == "failed" for stage in self.stages)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data in which an infinite error is None, as JSON needs."""

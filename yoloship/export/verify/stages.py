@@ -19,24 +19,23 @@ from yoloship.export.quantise.plan import QuantisationPlan, as_written, float_ne
 from yoloship.export.quantise.qdq import dequantised
 from yoloship.export.quantise.topology import Topology
 from yoloship.export.source import SourceModel
-from yoloship.export.verify import divergence
-from yoloship.export.verify.compare import Outputs, count_boxes, measure, run
+from yoloship.export.verify import compare, divergence
+from yoloship.export.verify.compare import Outputs, count_boxes, detects_its_own_boxes, measure
 from yoloship.export.verify.hosted import run_whole_file
 from yoloship.export.verify.report import Errors, Stage
-from yoloship.runtime.backends import open_runner
+from yoloship.runtime.backends import open_each, open_runner
 from yoloship.runtime.backends.tensorrt_engine import flavour_for
 from yoloship.runtime.backends.tensorrt_library import can_run
-from yoloship.runtime.devices import first_gpu
+from yoloship.runtime.devices import choose_gpu
 from yoloship.runtime.images import load_image
 from yoloship.runtime.letterbox import Canvases, as_floats, letterbox
 from yoloship.runtime.probe import make_probe, probe_input, structured_picture
-from yoloship.runtime.runner import LITERAL, ON_CPU, PLAIN, Runner
+from yoloship.runtime.runner import AUTO, LITERAL, ON_CPU, PLAIN, Runner, RunOptions
 
 FP32_LIMIT = 1e-3
-FP16_MULTIPLE = 4  # of the error that rounding each layer gives; other kernels round elsewhere
+HALF_MULTIPLE = 4  # of the error that rounding each layer gives; other kernels round elsewhere
 QUANTISED_MULTIPLE = 2  # likewise: one code that rounds the other way changes all after it
 MAX_IMAGES = 8
-_OTHER_WEIGHTS = "its weights are not the source's"
 _RULES = ("names", "levels", "canvas", "score_rule", "resize", "pad_value", "color_order")
 
 
@@ -63,15 +62,19 @@ class Reference:
         return self.run(self.source.reference)
 
     @cached_property
-    def rounded(self) -> Outputs:
-        return self.run(self.source.rounded())
+    def in_fp16(self) -> Outputs:
+        return self.run(self.source.rounded("fp16"))
+
+    @cached_property
+    def in_bf16(self) -> Outputs:
+        return self.run(self.source.rounded("bf16"))
 
     @cached_property
     def float_network(self) -> Topology:
         return float_network(dequantised(self.source.onnx()), self.source.manifest)
 
     def run(self, runner: Runner) -> Outputs:
-        return run(runner, self.canvases[:, None])
+        return compare.run(runner, self.canvases[:, None])
 
     def batches(self, *sizes: int) -> list[list[int]]:
         """Indices that run every picture, and every batch size in full."""
@@ -80,11 +83,11 @@ class Reference:
         return [[index % count for index in span] for span in [*spans, *map(range, others)]]
 
 
-def check_fused(reference: Reference) -> list[Stage]:
+def check_fused(reference: Reference, run: RunOptions = ON_CPU) -> list[Stage]:
     if (source := reference.source).fused is None:
         return []
-    stage = _check_runner(Stage("fused"), reference, open_runner(source.fused, ON_CPU), None, 1)
-    if stage.status == "failed":
+    stage = _check_runner(Stage("fused"), reference, open_runner(source.fused, run), None, 1, 2)
+    if stage.status == "failed" and not stage.reason:
         image = as_floats(reference.canvases[:1])
         traces = source.trace("reference", image), source.trace("fused", image)
         layer = divergence.first_divergent_result(*traces, divergence.LAYER_TOLERANCE["fp32"])
@@ -93,35 +96,48 @@ def check_fused(reference: Reference) -> list[Stage]:
 
 
 def check_onnx(
-    reference: Reference, path: Path, size: Canvas | None = None, content: bytes | None = None
+    reference: Reference,
+    path: Path,
+    run: RunOptions = ON_CPU,
+    size: Canvas | None = None,
+    content: bytes | None = None,
 ) -> Stage:
-    """Check a file at its own size or `size`. `content` is that of one yet to be written."""
+    """Check a file as other programs load it, and as each backend that `run` allows does.
+
+    It is checked at its own size or `size`. `content` is that of a file yet to be written.
+    """
     source, failed = reference.source, Stage("onnx", "failed", str(path))
     proto, manifest, _ = model = open_onnx(path, ModelOptions(size), content)
     if reason := _other_rules(manifest, source.manifest):
         return replace(failed, reason=reason)
     if manifest.quantisation and (
-        layer := divergence.first_changed_layer(model, reference.float_network)
+        change := divergence.first_change(model, reference.float_network, source.manifest)
     ):
-        return replace(failed, first_divergent_layer=layer, reason=_OTHER_WEIGHTS)
+        return replace(failed, first_divergent_layer=change[0], reason=change[1])
     # Two sizes show that nothing holds the batch size; large ones would only take longer.
     sizes = manifest.batch.min, min(manifest.batch.min + 1, manifest.batch.max)
+    batches = reference.batches(*sizes)
+    canvases, faithful = [reference.canvases[batch] for batch in batches], True
     if manifest.host:
-        batches = reference.batches(*sizes)
-        found, faithful = run_whole_file(
-            read_onnx(path, content), manifest, path, [reference.canvases[b] for b in batches]
-        )
-        stage = _judge(failed, reference, found, batches, model)
-        if stage.status == "passed":
-            verb = "follow" if faithful else "do not follow"
-            reason = f"the outputs of layout {manifest.host} {verb} from its boxes"
-            stage = replace(stage, status="passed" if faithful else "failed", reason=reason)
+        found, faithful = run_whole_file(read_onnx(path, content), manifest, path, canvases)
     else:
-        stage = _check_runner(failed, reference, open_runner(model, ON_CPU), model, *sizes)
+        found = compare.run(open_runner(model, PLAIN), canvases)
+    stage = _judge(failed, reference, found, batches, model)
+    if stage.status == "passed":
+        inside = model._replace(manifest=replace(manifest, host=None))
+        shipped = [
+            _check_runner(failed, reference, each, model, *sizes) for each in open_each(inside, run)
+        ]
+        stage = _worst(shipped)
+    if manifest.host and stage.status == "passed":
+        verb = "follow" if faithful else "do not follow"
+        reason = f"the outputs of layout {manifest.host} {verb} from its boxes"
+        stage = replace(stage, status="passed" if faithful else "failed", reason=reason)
     if manifest.quantisation:
         return stage
     if layer := divergence.first_changed_weight(proto, source):
-        return replace(stage, status="failed", first_divergent_layer=layer, reason=_OTHER_WEIGHTS)
+        reason = divergence.OTHER_WEIGHTS
+        return replace(stage, status="failed", first_divergent_layer=layer, reason=reason)
     if stage.status == "failed" and not stage.reason:
         image = as_floats(reference.canvases[:1])
         traces = source.trace("reference", image), divergence.trace_onnx(proto, manifest, image)
@@ -132,21 +148,23 @@ def check_onnx(
     return stage
 
 
-def check_engine(reference: Reference, engine: Engine, file: OnnxModel | None) -> Stage:
+def check_engine(
+    reference: Reference, engine: Engine, file: OnnxModel | None, run: RunOptions = AUTO
+) -> Stage:
     """`file` is the one that it was built from, which a quantised engine needs."""
     manifest, not_run = engine.manifest, Stage("engine", "built, not run", str(engine.origin))
     if reason := _other_rules(manifest, reference.source.manifest):
         return replace(not_run, status="failed", reason=reason)
     if manifest.host:
         return replace(not_run, reason=f"yoloship runs no engine in layout {manifest.host.layout}")
-    if not can_run(flavour_for(manifest), first_gpu(), manifest.precision):
+    if not can_run(flavour_for(manifest), choose_gpu(run.device), manifest.precision):
         if manifest.engine is None:
             raise ModelError(
                 f"{engine.origin}: checking another tool's plan needs TensorRT and a GPU."
             )
         reason = "nothing here can run it; it is checked for gross error whenever it loads"
         return replace(not_run, reason=reason)
-    runner = open_runner(engine)
+    runner = open_runner(engine, run)
     return _check_runner(not_run, reference, runner, file, *astuple(runner.manifest.batch))
 
 
@@ -164,8 +182,24 @@ def _check_runner(
 ) -> Stage:
     with closing(runner):
         batches = reference.batches(*sizes)
-        found = run(runner, (reference.canvases[batch] for batch in batches))
-        return _judge(stage, reference, found, batches, file)
+        found = compare.run(runner, (reference.canvases[batch] for batch in batches))
+        place = f"{runner.backend} ({runner.device}, {runner.manifest.precision})"
+        stage = replace(stage, size=str(runner.manifest.canvas), backends=(place,))
+        stage = _judge(stage, reference, found, batches, file)
+        if stage.status == "passed" and not detects_its_own_boxes(
+            runner, reference.canvases, found
+        ):
+            reason = "the boxes that it detects do not follow from its outputs"
+            return replace(stage, status="failed", reason=reason)
+        return stage
+
+
+def _worst(stages: list[Stage]) -> Stage:
+    """One verdict for a file on several backends."""
+    if failures := [stage for stage in stages if stage.status == "failed"]:
+        return failures[0]
+    worst = max(stages, key=lambda stage: stage.errors.raw if stage.errors else 0)
+    return replace(worst, backends=tuple(place for stage in stages for place in stage.backends))
 
 
 def _judge(
@@ -176,7 +210,7 @@ def _judge(
     file: OnnxModel | None,
 ) -> Stage:
     """`file` holds the calibration of a quantised network."""
-    if found.manifest.holds_fp16 and not reference.rounded.finite():
+    if found.manifest.holds_fp16 and not reference.in_fp16.finite():
         # A CPU's kernels compute in FP32, and may hide what a GPU would not.
         trace = reference.source.trace("rounded", as_floats(reference.canvases))
         layer = next((name for name, value in trace if not np.isfinite(value).all()), None)
@@ -196,8 +230,8 @@ def _limits(reference: Reference, manifest: Manifest, file: OnnxModel | None) ->
     if file and manifest.quantisation:
         multiple, errors = QUANTISED_MULTIPLE, _quantisation_noise(reference, file)
     else:
-        multiple = FP16_MULTIPLE
-        errors = measure(reference.rounded.in_layout_of(manifest), reference.outputs)
+        rounded = reference.in_bf16 if manifest.precision == "bf16" else reference.in_fp16
+        multiple, errors = HALF_MULTIPLE, measure(rounded.in_layout_of(manifest), reference.outputs)
     return Errors(*(FP32_LIMIT + multiple * error for error in astuple(errors)))
 
 

@@ -6,13 +6,15 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from yoloship.artefact.manifest import BatchRange
+from yoloship.artefact.manifest import BatchRange, Precision
 from yoloship.errors import DeviceError
 from yoloship.model.graph import Model
 from yoloship.model.network import Network
+from yoloship.runtime.cpu import CpuNetwork, CpuRunner
 from yoloship.runtime.decode import Floats
 from yoloship.runtime.devices import choose_gpu, placed
-from yoloship.runtime.runner import CpuNetwork, CpuRunner, Runner, RunOptions
+from yoloship.runtime.runner import Runner, RunOptions
+from yoloship.threads import usable_cores
 
 CPU_BATCH, GPU_BATCH = BatchRange(1, 1, 8), BatchRange(1, 1, 32)
 
@@ -32,7 +34,7 @@ def open_runner(model: Model, run: RunOptions) -> Runner:
             f"PyTorch runs weights in fp32, or on a GPU in fp16; not in {run.precision} here."
         )
     if gpu is None:
-        return CpuRunner(TorchNetwork(model))
+        return CpuRunner(TorchNetwork(model, threads=run.threads))
     from yoloship.model.backends.pytorch_gpu import TorchDeviceNetwork
     from yoloship.runtime.gpu.runner import open_on_gpu
 
@@ -45,15 +47,26 @@ class TorchNetwork(CpuNetwork):
 
     backend = "pytorch"
 
-    def __init__(self, model: Model, device: str = "cpu", batch: BatchRange = CPU_BATCH) -> None:
+    def __init__(
+        self,
+        model: Model,
+        device: str = "cpu",
+        batch: BatchRange = CPU_BATCH,
+        threads: int | None = None,
+    ) -> None:
         self.manifest = model.with_manifest(batch=batch).manifest
-        self._device = device
+        self._device, self._threads = device, usable_cores(threads or torch.get_num_threads())
         self.module = Network(model).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @torch.inference_mode()
     def run(self, batch: np.ndarray) -> list[Floats]:
         images = torch.from_numpy(batch).to(self._device, memory_format=torch.channels_last)
-        maps = self.module(images)[: len(self.manifest.levels)]
+        before = torch.get_num_threads()
+        torch.set_num_threads(self._threads)
+        try:
+            maps = self.module(images)[: len(self.manifest.levels)]
+        finally:
+            torch.set_num_threads(before)
         return [np.asarray(raw.cpu()) for raw in maps]
 
     def trace(self, batch: Floats) -> Iterator[tuple[str, Floats]]:
@@ -62,11 +75,11 @@ class TorchNetwork(CpuNetwork):
             yield name, np.asarray(value)
 
 
-def rounded_network(model: Model) -> TorchNetwork:
-    """It computes in FP32, with its weights and each layer's result rounded to FP16."""
+def rounded_network(model: Model, precision: Precision = "fp16") -> TorchNetwork:
+    """It computes in FP32, with its weights and each layer's result rounded to 16 bits."""
 
     def rounded(values: torch.Tensor) -> torch.Tensor:
-        return values.half().float()
+        return values.to(torch.bfloat16 if precision == "bf16" else torch.float16).float()
 
     weights = {key: rounded(torch.tensor(value)).numpy() for key, value in model.weights.items()}
     network = TorchNetwork(replace(model, weights=weights))

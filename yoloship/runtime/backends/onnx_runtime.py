@@ -2,8 +2,9 @@
 
 import copy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,15 @@ from yoloship.artefact.reader import OnnxModel
 from yoloship.errors import DeviceError
 from yoloship.extras import install_command
 from yoloship.runtime.backends.checks import check_onnx
-from yoloship.runtime.backends.sparse_heads import SparseNetwork, make_sparse
-from yoloship.runtime.decode import Floats
+from yoloship.runtime.backends.onnx_network import OnnxNetwork, tuned
+from yoloship.runtime.cpu import CpuRunner
 from yoloship.runtime.devices import choose_gpu, placed
 from yoloship.runtime.gpu.interface import Cuda, DeviceArray
-from yoloship.runtime.runner import CpuNetwork, CpuRunner, Runner, RunOptions
+from yoloship.runtime.runner import Runner, RunOptions
+from yoloship.threads import usable_cores
 
 NAME, CUDA_PROVIDER = "onnxruntime", "CUDAExecutionProvider"
-_DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+_DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(uint8)": np.uint8}
 
 
 def describe() -> str:
@@ -42,32 +44,37 @@ def open_runner(model: OnnxModel, run: RunOptions) -> Runner:
         from yoloship.runtime.gpu.runner import open_on_gpu
 
         return open_on_gpu(gpu, lambda cuda: CudaNetwork(model, cuda))
-    proto = copy.deepcopy(model.proto)
+    proto, literal = model.proto, run.form == "literal"
     if target == "tensorrt":
         # A simulation. ONNX Runtime's own fusions of such a graph give wrong values for FP8,
         # saturate full-range INT8 weights without VNNI, and once truncated FP16.
-        restore_float(proto)
-    literal = target == "tensorrt" or run.form == "literal"
-    sparse = run.form == "tuned" and not literal and make_sparse(proto, model.manifest)
-    network = DenseNetwork(open_session(proto, model.origin, literal=literal), model)
-    return CpuRunner(SparseNetwork(model.manifest, NAME, network.run) if sparse else network)
+        restore_float(proto := copy.deepcopy(proto))
+        literal = True
+    elif run.form == "tuned":
+        proto = tuned(model)
+    load = partial(open_session, proto.SerializeToString(), model.origin, literal=literal)
+    session = CpuSession(load(threads=(threads := usable_cores(run.threads))), threads, load)
+    return CpuRunner(OnnxNetwork(session, model.manifest, NAME))
 
 
 def _has_cuda() -> bool:
     return CUDA_PROVIDER in onnxruntime.get_available_providers()
 
 
-class DenseNetwork(CpuNetwork):
-    backend = NAME
+class CpuSession:
+    def __init__(self, session: Any, threads: int, load: Callable[..., Any]) -> None:
+        self._session, self.threads, self._load = session, threads, load
+        self._dtypes = {each.name: _DTYPES[each.type] for each in session.get_inputs()}
+        self.inputs: Sequence[str] = list(self._dtypes)
 
-    def __init__(self, session: Any, model: OnnxModel) -> None:
-        self.manifest, self._session = model.manifest, session
-        self._inputs = {each.name: _DTYPES[each.type] for each in session.get_inputs()}
-
-    def run(self, batch: np.ndarray, *others: np.ndarray) -> list[Floats]:
-        given = zip(self._inputs.items(), (batch, *others), strict=True)
+    def run(self, *inputs: np.ndarray) -> list[np.ndarray]:
+        given = zip(self._dtypes.items(), inputs, strict=True)
         feed = {name: array.astype(dtype, copy=False) for (name, dtype), array in given}
         return list(self._session.run(None, feed))
+
+    def split(self, count: int) -> Sequence["CpuSession"]:
+        # One session takes calls from any threads, and each of those works beside its pool.
+        return [CpuSession(self._load(threads=self.threads - count + 1), 1, self._load)] * count
 
 
 class CudaNetwork:

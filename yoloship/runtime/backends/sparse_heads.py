@@ -4,85 +4,82 @@ The heads' 1x1 convolutions take a tenth of a small INT8 network's time, and the
 nearly all of their results away. The file is changed in memory only.
 """
 
-from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from yoloship.artefact.manifest import Manifest
-from yoloship.artefact.onnx_graph import OnnxBuilder, OnnxView, attribute
+from yoloship.artefact.onnx_graph import OnnxBuilder, OnnxView, attribute, replace_nodes
 from yoloship.runtime.decode import OBJECTNESS, Floats, Survivors, finite
-from yoloship.runtime.runner import CpuNetwork
 
 FLOOR = "sparse/floor"
-_OUTPUTS = {"objectness": TensorProto.FLOAT, "pixels": TensorProto.INT64, "rows": TensorProto.FLOAT}
+_OUTPUTS = {"keys": TensorProto.INT32, "objectness": TensorProto.FLOAT, "rows": TensorProto.FLOAT}
 _PLAIN = {"group": 1, "strides": [1, 1], "pads": [0] * 4, "kernel_shape": [1, 1]}
+_FAR_BELOW = np.array(-1e30, np.float32)  # in bf16 too; minus infinity lies under it
 
 
 def make_sparse(proto: onnx.ModelProto, manifest: Manifest) -> bool:
     """Rewrite the graph in place; False, and unchanged, unless each head is a float convolution.
 
-    It then also takes FLOOR, and gives for each level: the objectness of all (image, pixel)s,
-    (P, anchors); those of them in which any passes, (K,); and their rows, (K, anchors * fields).
+    It then takes the smallest batch, and FLOOR. For every anchor of each pixel in which any anchor
+    passes, it gives a key (image * cells + cell), the objectness, and a row of all the fields.
     """
     graph, view = proto.graph, OnnxView(proto)
     heads = [view.producer.get(end.name) for end in graph.output if not view.readers[end.name]]
     plain = [head for head in heads if head is not None and _is_plain(head, view)]
     if manifest.layout != "heads" or len(plain) != len(graph.output):
         return False
+    out, levels = OnnxBuilder(graph), []
+    for head, keys in zip(plain, _keys(manifest), strict=True):
+        features, weight, bias = _linear_ending(head, view)
+        levels.append(_append_head(out, f"sparse/{head.output[0]}/", features, weight, bias, keys))
     del graph.output[:]
+    for (name, kind), parts in zip(_OUTPUTS.items(), zip(*levels, strict=True), strict=True):
+        joined = out.node("Concat", f"sparse/{name}", *parts, axis=0)
+        graph.output.append(helper.make_tensor_value_info(joined, kind, None))
     graph.input.append(helper.make_tensor_value_info(FLOOR, TensorProto.FLOAT, []))
-    for head in plain:
-        weight, bias = map(view.array, head.input[1:])
-        _append_head(OnnxBuilder(graph), head, weight[:, :, 0, 0].T, bias, manifest.fields)
-        graph.node.remove(head)
+    replace_nodes(graph, OnnxView(proto).upstream(end.name for end in graph.output))
     return True
 
 
-class SparseNetwork(CpuNetwork):
-    """A graph that `make_sparse` has rewritten. `evaluate` takes the batch and the floor."""
-
-    def __init__(
-        self, manifest: Manifest, backend: str, evaluate: Callable[..., list[Any]]
-    ) -> None:
-        self.manifest, self.backend, self._evaluate = manifest, backend, evaluate
-
-    def run(self, batch: np.ndarray) -> list[Floats]:
-        outputs = self._evaluate(batch, np.array(np.nan, np.float32))
-        return [
-            rows.reshape(len(batch), *shape[1:], shape[0]).transpose(0, 3, 1, 2)
-            for rows, shape in zip(outputs[2::3], self.manifest.output_shapes, strict=True)
-        ]
-
-    def survivors(self, batch: np.ndarray, floor: float) -> list[Survivors]:
-        outputs = self._evaluate(batch, np.array(floor, np.float32))
-        return _read_survivors(outputs, len(batch), self.manifest, floor)
+def read_survivors(outputs: list[np.ndarray], manifest: Manifest, floor: float) -> list[Survivors]:
+    """Each image's, from the outputs of a graph that `make_sparse` rewrote."""
+    keys, objectness, rows = outputs
+    (passed,) = (finite(objectness, manifest) > floor).nonzero()
+    order = passed[keys[passed].argsort()]
+    keys, rows = keys[order], rows[order]
+    if manifest.batch.min == 1:
+        return [Survivors(keys, rows)]
+    bounds = keys.searchsorted(np.arange(manifest.batch.min + 1) * manifest.cells).tolist()
+    return [Survivors(keys[a:b] % manifest.cells, rows[a:b]) for a, b in pairwise(bounds)]
 
 
-def _read_survivors(
-    outputs: list[np.ndarray], images: int, manifest: Manifest, floor: float
-) -> list[Survivors]:
-    keys, rows, first, cells = [], [], 0, manifest.cells
-    for objectness, pixels, values in zip(outputs[::3], outputs[1::3], outputs[2::3], strict=True):
-        area, anchors = len(objectness) // images, objectness.shape[1]
-        which, anchor = np.nonzero(finite(objectness, manifest)[pixels] > floor)
-        image, place = np.divmod(pixels[which], area)
-        keys.append(image * cells + anchor * area + place + first)
-        rows.append(values.reshape(-1, anchors, manifest.fields)[which, anchor])
-        first += anchors * area
-    key = np.concatenate(keys)
-    order = key.argsort()
-    key, table = key[order], np.concatenate(rows)[order]
-    bounds = key.searchsorted(np.arange(images + 1) * cells).tolist()
+def read_maps(outputs: list[np.ndarray], manifest: Manifest) -> list[Floats]:
+    """The whole maps, from a run whose floor was NaN. Parity sees all three outputs in them."""
+    keys, objectness, rows = outputs
+    table = np.full((manifest.batch.min * manifest.cells, manifest.fields), np.nan, np.float32)
+    table[keys], table[keys, OBJECTNESS] = rows, objectness
     return [
-        Survivors(key[start:stop] % cells, table[start:stop]) for start, stop in pairwise(bounds)
+        table[level].reshape(manifest.batch.min, *shape[1:], shape[0]).transpose(0, 3, 1, 2)
+        for level, shape in zip(_keys(manifest), manifest.output_shapes, strict=True)
     ]
 
 
-def _is_plain(node: onnx.NodeProto, view: OnnxView) -> bool:
+def _keys(manifest: Manifest) -> list[np.ndarray]:
+    """For each level, (images * pixels, anchors)."""
+    images = manifest.batch.min
+    keys = np.arange(images * manifest.cells, dtype=np.int32).reshape(images, -1)
+    levels = []
+    for level in manifest.levels:
+        anchors, (rows, columns) = len(level.anchors), manifest.grid(level)
+        own, keys = np.split(keys, [anchors * rows * columns], axis=1)
+        levels.append(own.reshape(images, anchors, -1).transpose(0, 2, 1).reshape(-1, anchors))
+    return levels
+
+
+def _is_plain(node: NodeProto, view: OnnxView) -> bool:
     floats = [view.constants.get(name, TensorProto()).data_type for name in node.input[1:]]
     return (
         node.op_type == "Conv"
@@ -91,25 +88,42 @@ def _is_plain(node: onnx.NodeProto, view: OnnxView) -> bool:
     )
 
 
-def _append_head(
-    out: OnnxBuilder, head: onnx.NodeProto, weight: Floats, bias: Floats, fields: int
-) -> None:
-    """`weight` is (input channels, anchors * fields)."""
-    prefix = f"sparse/{head.output[0]}/"
+def _linear_ending(head: NodeProto, view: OnnxView) -> tuple[str, Floats, Floats]:
+    """The head as one product with any linear 1x1s before it: input, (inputs, outputs), bias."""
+    weight, bias = view.array(head.input[1])[:, :, 0, 0].T, view.array(head.input[2])
+    before = view.producer.get(source := head.input[0])
+    if before is None or not _is_plain(before, view) or len(view.readers[source]) > 1:
+        return source, weight, bias
+    source, first, shift = _linear_ending(before, view)
+    return source, np.einsum("ij,jk", first, weight), np.einsum("j,jk", shift, weight) + bias
 
+
+def _append_head(
+    out: OnnxBuilder, prefix: str, source: str, weight: Floats, bias: Floats, keys: np.ndarray
+) -> tuple[str, str, str]:
     def node(op_type: str, name: str, *inputs: str | np.ndarray, **attributes: object) -> str:
         return out.node(op_type, prefix + name, *inputs, **attributes)
 
-    by_pixel = node("Transpose", "by_pixel", head.input[0], perm=[0, 2, 3, 1])
-    features = node("Reshape", "features", by_pixel, np.array([-1, len(weight)], np.int64))
-    own = slice(OBJECTNESS, None, fields)
+    def reshaped(value: str, *shape: int) -> str:
+        return out.node("Reshape", f"{value}/reshaped", value, np.array(shape, np.int64))
+
+    anchors = keys.shape[1]
+    own = slice(OBJECTNESS, None, fields := len(bias) // anchors)
+    features = reshaped(node("Transpose", "by_pixel", source, perm=[0, 2, 3, 1]), -1, len(weight))
     objectness = node("Gemm", "objectness", features, weight[:, own], bias[own])
-    # Asked this way round, NaN passes, and a floor of NaN lets every pixel through.
-    passed = node("Not", "passed", node("LessOrEqual", "failed", objectness, FLOOR))
-    votes = node("Cast", "votes", passed, to=TensorProto.FLOAT)
-    count = node("Gemm", "count", votes, np.ones((len(bias[own]), 1), np.float32))
+    # Asked this way round, what is not finite passes, and a floor of NaN lets every pixel through.
+    low = (
+        node("LessOrEqual", "low", objectness, FLOOR),
+        node("Less", "finite", _FAR_BELOW, objectness),
+    )
+    votes = node(
+        "Cast", "votes", node("Not", "passed", node("And", "failed", *low)), to=TensorProto.FLOAT
+    )
+    count = node("Gemm", "count", votes, np.ones((anchors, 1), np.float32))
     pixels = node("Gather", "pixels", node("NonZero", "found", count), np.array(0, np.int64))
-    node("Gemm", "rows", node("Gather", "chosen", features, pixels, axis=0), weight, bias)
-    out.graph.output.extend(
-        helper.make_tensor_value_info(prefix + name, kind, None) for name, kind in _OUTPUTS.items()
+    rows = node("Gemm", "rows", node("Gather", "features", features, pixels), weight, bias)
+    return (
+        reshaped(node("Gather", "keys", keys, pixels), -1),
+        reshaped(node("Gather", "decisive", objectness, pixels), -1),
+        reshaped(rows, -1, fields),
     )

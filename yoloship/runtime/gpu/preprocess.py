@@ -14,7 +14,7 @@ from yoloship.runtime.gpu.letterbox_kernel import letterbox_kernel, taps
 from yoloship.runtime.gpu.memory import Block
 from yoloship.runtime.images import Pixels, check_image_shape, is_on_gpu, load_image
 from yoloship.runtime.letterbox import Placement, place
-from yoloship.threads import DECODERS
+from yoloship.threads import helper_threads
 
 THREADS = 256
 BYTES = np.dtype(np.uint8)
@@ -25,7 +25,7 @@ class Preprocess:
         self._cuda, self._manifest = cuda, manifest
         self._staging: dict[int, Block] = {}  # by position in the batch; each only grows
         self._borrowed: list[BorrowedArray] = []
-        self._pool = ThreadPoolExecutor(DECODERS)
+        self._pool = ThreadPoolExecutor(helper_threads())
 
     def enqueue(self, images: Sequence[Any], target: DeviceArray) -> list[Placement]:
         """Fill the first rows of `target`. The stream must be idle, and be waited for after."""

@@ -32,6 +32,8 @@ def open_on_gpu(gpu: Gpu, load: Callable[[Cuda], DeviceNetwork]) -> "GpuRunner":
 class GpuRunner:
     """`Detector` holds the lock that this needs. Every call ends with the stream idle."""
 
+    streams = 1
+
     def __init__(
         self, cuda: Cuda, load: Callable[[Cuda], DeviceNetwork], *, graphs: bool = True
     ) -> None:
