@@ -31,11 +31,11 @@ class CacheFile:
     def read(self) -> bytes:
         """Empty if the file is absent or damaged: damaged GPU code must never be loaded."""
         try:
-            whole = self.path.read_bytes()
+            with self.path.open("rb", buffering=0) as file:
+                header, content = file.read(len(_header(b""))), file.read()
         except OSError:
             return b""
-        content = whole[len(_header(b"")) :]
-        self._stored = content if whole.startswith(_header(content)) else b""
+        self._stored = content if header == _header(content) else b""
         return self._stored
 
     def write(self, content: bytes) -> None:

@@ -229,3 +229,20 @@ def test_a_folder_is_searched_in_order_whatever_the_case_or_alphabet(tmp_path):
 
     assert found == [tmp_path / name for name in wanted]
     assert np.array_equal(load_image(found[1]), BGR)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0"])
+@pytest.mark.parametrize("tail", [b"", b"a motion photo's video"], ids=["clean", "trailing"])
+def test_a_jpeg_gives_pillows_pixels_whichever_decoder_reads_it(progressive, subsampling, tail):
+    pixels = np.random.default_rng(0).integers(256, size=(37, 53, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(
+        file := io.BytesIO(), "JPEG", progressive=progressive, subsampling=subsampling
+    )
+    whole = file.getvalue()
+    padded = whole.replace(b"\xff\xda", b"\0\0\xff\xda", 1)  # libjpeg warns, and reads on
+
+    for content in (whole + tail, padded):
+        assert np.array_equal(load_image(content), np.asarray(Image.open(file))[..., ::-1])
+    with pytest.raises(ImageError, match="truncated"):
+        load_image(whole[:-200])

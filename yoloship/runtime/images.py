@@ -4,11 +4,12 @@ import io
 import os
 import warnings
 from collections.abc import Iterator, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+import simplejpeg
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
@@ -72,6 +73,9 @@ def load_image(source: CpuImage) -> Pixels:
             "a PIL image, or a uint8 BGR array on the host or the GPU."
         )
     with _opened(source) as image:
+        if image.format in ("JPEG", "MPO") and image.mode == "RGB" and _orientation(image) == 1:
+            with suppress(ValueError):  # any flaw in the file is for Pillow to judge
+                return _jpeg_pixels(image)
         return _upright_pixels(image)
 
 
@@ -147,6 +151,13 @@ def _explained(name: object) -> Iterator[None]:
         raise ImageError(f"{name}: {getattr(error, 'strerror', None) or error}.") from error
     except Exception as error:  # Pillow raises whatever the damage leads to
         raise ImageError(f"{name}: cannot be decoded ({error!r}).") from error
+
+
+def _jpeg_pixels(image: Any) -> Pixels:
+    """Pillow's own pixels, with no copy, in one call that lets other threads run."""
+    image.fp.seek(0)
+    content = image.fp.read(4 * image.width * image.height + (1 << 20))  # a video may follow
+    return np.asarray(simplejpeg.decode_jpeg(content, "BGR", strict=True), np.uint8)
 
 
 def _upright_pixels(image: Image.Image) -> Pixels:
