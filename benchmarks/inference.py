@@ -43,7 +43,8 @@ from yoloship.runtime.runner import PLAIN
 
 FULL_HD = "1920x1080"
 CANDIDATES = 150  # cells over 0.25 in a frame of a dozen objects
-ROUNDS = 8  # a shared machine's speed changes from second to second
+# A shared machine's speed changes from second to second, so turns are short and many.
+MIN_ROUNDS, MAX_ROUNDS, CALLS_IN_A_TURN = 4, 40, 20
 SAME_BOX_IOU = np.float32(0.7)
 SETTLE_SECONDS = 0.15  # lets the last contender's threads stop spinning
 
@@ -61,7 +62,7 @@ def cases(trained: str | None, gpu: bool) -> Iterator[Case]:
     yield (tiny := Case("yolov7-tiny"))
     yield from (tiny._replace(frame=size) for size in ("640x480", "1333x751", "3840x2160"))
     yield tiny._replace(conf=0.001)
-    yield from (tiny._replace(batch=batch) for batch in (8, 32))
+    yield from (tiny._replace(batch=batch) for batch in ((8, 32) if gpu else (8,)))
     yield from (Case("yolov7", batch) for batch in ((1, 32) if gpu else (1,)))
     if trained:
         yield from (Case(trained, scene=scene) for scene in ("typical", "empty", "crowded"))
@@ -105,14 +106,16 @@ def measure(
     found = {name: each.detect(frames, case.conf)[0] for name, each in contenders.items()}
     totals: dict[str, list[float]] = {name: [] for name in contenders}
     networks: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
+    quickest = min(timed(partial(each.detect, frames, case.conf)) for each in contenders.values())
+    rounds = int(np.clip(seconds / (CALLS_IN_A_TURN * quickest), MIN_ROUNDS, MAX_ROUNDS))
+    for _ in range(rounds):
         for name, contender in contenders.items():
             time.sleep(SETTLE_SECONDS)
             for samples, share, once in (
                 (totals[name], 0.7, partial(timed, partial(contender.detect, frames, case.conf))),
                 (networks[name], 0.3, partial(contender.network_seconds, frames, case.conf)),
             ):
-                end = time.perf_counter() + share * seconds / ROUNDS
+                end = time.perf_counter() + share * seconds / rounds
                 samples.append(once())
                 while time.perf_counter() < end:
                     samples.append(once())

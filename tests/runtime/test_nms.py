@@ -49,7 +49,7 @@ def assert_equals_the_loop(candidates, settings):
 @given(
     seed=st.integers(0, 999),
     count=st.integers(0, 120),
-    block=st.sampled_from([1, 7, 256]),
+    block=st.sampled_from([1, 7, 192]),
     iou=st.sampled_from([0, 0.125, 0.25, 0.5, 0.75, 1]),
     caps=st.tuples(st.sampled_from([1, 40, 30000]), st.sampled_from([1, 9, 300])),
 )

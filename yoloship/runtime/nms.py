@@ -10,8 +10,9 @@ from yoloship.runtime.decode import Candidates, Floats
 from yoloship.runtime.detections import Detections, Settings
 from yoloship.runtime.letterbox import Placement
 
-BLOCK = 256  # candidates compared at once; memory is BLOCK x kept, never candidates squared
+BLOCK = 192  # candidates compared at once; memory is BLOCK x kept, never candidates squared
 FEW = 40  # up to so many, NumPy's calls cost more than their arithmetic, so fewer are made
+_FORWARD = np.triu(np.ones((BLOCK, BLOCK), bool), 1)  # a box suppresses only those after it
 
 
 class Kept(NamedTuple):
@@ -34,7 +35,7 @@ def nms(candidates: Candidates, settings: Settings) -> Kept:
     Equal scores go to the lower index.
     """
     order = _best_first(candidates.score, settings.max_candidates)
-    boxes = candidates.xyxy[candidates.cell[order]].T  # (4, N)
+    boxes = np.ascontiguousarray(candidates.xyxy.take(candidates.cell[order], 0).T)  # (4, N)
     classes = candidates.class_id[order].astype(np.int32)
     groups = np.zeros_like(classes) if settings.agnostic else classes
     kept = (_keep_of_few if len(order) <= FEW else _keep_by_blocks)(boxes, groups, settings)
@@ -60,13 +61,17 @@ def _keep_by_blocks(boxes: Floats, groups: np.ndarray, settings: Settings) -> ND
 
     def clashes(earlier: NDArray[np.intp], later: NDArray[np.intp]) -> tuple[np.ndarray, ...]:
         """Positions (i, j) where earlier[i] would suppress later[j]."""
-        possible = (groups[earlier, None] == groups[later]) & (earlier[:, None] < later)
+        first, second = boxes.take(earlier, 1), boxes.take(later, 1)
+        possible = groups[earlier, None] == groups[later]
+        if earlier is later:
+            possible &= _FORWARD[: len(later), : len(later)]
         # Comparing left and right edges first leaves few pairs for the full formula.
-        possible &= boxes[0, earlier, None] < boxes[2, later]
-        possible &= boxes[2, earlier, None] > boxes[0, later]
-        i, j = np.divmod(np.flatnonzero(possible), max(len(later), 1))
-        areas = formulas.overlap_and_union(boxes.take(earlier[i], 1), boxes.take(later[j], 1))
-        hit = formulas.iou_exceeds(areas, threshold)
+        possible &= first[0, :, None] < second[2]
+        possible &= first[2, :, None] > second[0]
+        pairs = np.flatnonzero(possible)
+        j = pairs - (i := pairs // max(len(later), 1)) * len(later)  # np.divmod is far slower
+        areas = formulas.overlap_and_union(first.take(i, 1), second.take(j, 1))
+        hit = np.flatnonzero(formulas.iou_exceeds(areas, threshold))
         return i[hit], j[hit]
 
     kept = np.empty(0, np.intp)
