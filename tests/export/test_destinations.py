@@ -1,8 +1,10 @@
 """An export never replaces another variant, a hand-written file or a run."""
 
+from pathlib import Path
+
 import pytest
 
-from tests.runtime.toy import assert_one_line_error, write_checkpoint
+from tests.runtime.toy import assert_one_line_error, toy_model, with_weight, write_checkpoint
 from yoloship.export import export
 from yoloship.export.spec import destination, variant_tag
 from yoloship.model.checkpoint import TrainingState, load_checkpoint, save_checkpoint
@@ -93,3 +95,28 @@ def test_a_file_where_a_folder_must_be_is_named(cli, checkpoint, below):
     result = cli("export", checkpoint, "--out", checkpoint / below)
 
     assert_one_line_error(result, f"{checkpoint}: a file, where a folder is needed")
+
+
+@pytest.mark.parametrize("format", ["onnx", "trt", "triton"])
+def test_a_default_name_replaces_only_the_same_source_at_the_same_size(cli, tmp_path, format):
+    first, second = (write_checkpoint(tmp_path / run, name="best.safetensors") for run in "ab")
+    options = "--format", format, "--out", tmp_path / "exports"
+    path = Path(cli("export", first, *options)[1].strip())
+    before = path.read_bytes()
+
+    assert_one_line_error(cli("export", second, *options), path, "another model")
+    assert_one_line_error(cli("export", first, *options, "--size", 96), path, "at size 64x32")
+    assert path.read_bytes() == before
+    assert str(tmp_path).encode() not in before
+
+    write_checkpoint(
+        first.parent, with_weight(toy_model(), "head0.bias", lambda bias: bias + 1), first.name
+    )
+    assert "Replaced" in cli("export", first, *options)[2]
+
+
+def test_a_file_that_is_named_is_replaced_and_an_export_stands_for_its_source(checkpoint):
+    plain = export(checkpoint).path
+
+    assert export(checkpoint, precision="fp16").path == export(plain, precision="fp16").path
+    assert export(checkpoint, size=96, out=plain).manifest.canvas.width == 96

@@ -115,7 +115,7 @@ def test_a_disk_that_fills_at_the_last_of_the_three_files_leaves_the_last_engine
     before, flushes = files_in(checkpoint.parent), iter(range(99))
     monkeypatch.setattr(os, "fsync", fill_up)
 
-    result = cli("export", checkpoint, "--format", "trt", "--size", 96)
+    result = cli("export", checkpoint, "--format", "trt", "--batch", 2)
 
     assert_one_line_error(result, "No space left")
     assert files_in(checkpoint.parent) == before
@@ -127,3 +127,33 @@ def test_what_an_engine_lacks_here_is_said_in_one_line(cli, checkpoint, monkeypa
 
     monkeypatch.setattr("yoloship.export.tensorrt.installed_flavours", list)
     assert_one_line_error(cli("export", checkpoint, "--format", "trt"), "pip install", "[trt]")
+
+
+def test_ctrl_c_during_the_build_stops_it_and_writes_nothing(tmp_path):
+    code = """
+import os, signal
+from yoloship.cli.main import main
+from yoloship.export import tensorrt
+
+def build(*arguments, build=tensorrt.build_plan):
+    logger = type(tensorrt.choose_builder().logger)
+    def interrupt(*_):  # at the builder's first word
+        logger.log = lambda *_: None
+        os.kill(os.getpid(), signal.SIGINT)
+    original = tensorrt._interruptible
+    def watched(work, *rest):
+        logger.log = interrupt
+        return original(lambda: print("built:", work() is not None), *rest)
+    tensorrt._interruptible = watched
+    return build(*arguments)
+
+tensorrt.build_plan = build
+signal.signal(signal.SIGINT, signal.default_int_handler)
+main()
+"""
+    source = toy.write_onnx(tmp_path, small_model())
+
+    result = toy.run_python(code, "export", source, "--format", "trt")
+
+    assert (result.returncode, result.stdout) == (130, "built: False\n"), result.stderr
+    assert list(tmp_path.iterdir()) == [source]

@@ -121,6 +121,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     host: Host | None = None  # what the file gives instead, from those tensors
     batch: BatchRange = BatchRange()
     source_sha256: str = ""  # of the weights that the artefact was exported from
+    source_id: str = ""  # a hash of that source's path from the artefact's folder
     engine: EngineRecord | None = None
 
     def __post_init__(self) -> None:

@@ -1,6 +1,7 @@
 """`yoloship export`: shape a source as asked, and write it only if it is proved."""
 
 import logging
+from contextlib import closing
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -8,9 +9,18 @@ from msgspec.structs import replace
 from yoloship.artefact.manifest import Precision, Size
 from yoloship.artefact.onnx_file import describe, restore_float
 from yoloship.artefact.options import ModelOptions
-from yoloship.artefact.reader import OnnxModel, artefact_kind
+from yoloship.artefact.reader import OnnxModel, artefact_kind, onnx_beside, open_onnx
 from yoloship.artefact.records import Target
-from yoloship.errors import ModelError
+from yoloship.data.classes import match_classes
+from yoloship.data.records import Split
+from yoloship.errors import DataError, ImageError, MissingExtraError, ModelError
+from yoloship.export.accuracy import (
+    MIN_AP,
+    REPORT_IMAGES,
+    average_precision,
+    labelled_split,
+    with_size,
+)
 from yoloship.export.commit import Exported, Speed, write_proved
 from yoloship.export.onnx.decode import append_decode
 from yoloship.export.onnx.half import convert_to_half
@@ -34,7 +44,7 @@ from yoloship.extras import explain_missing_extras
 from yoloship.files import PathLike
 from yoloship.runtime.backends import open_each, open_runner
 from yoloship.runtime.backends.fastest import least_seconds
-from yoloship.runtime.runner import ON_CPU
+from yoloship.runtime.runner import AUTO, ON_CPU
 
 log = logging.getLogger(__name__)
 
@@ -63,14 +73,17 @@ def export(
     """Write `model` in another format. If it fails parity, raise ParityError and write nothing.
 
     The defaults are the trained size, batch 1, layout `heads`, and FP32 for ONNX or FP16 for an
-    engine. `data` supplies the pictures that parity runs. INT8 and FP8 are calibrated on them for
-    `target`, and may lose at most `max_loss` AP (0.01). `conf`, `iou` and `max_detections` are
-    frozen into layout `nms`, which is also what a Triton repository holds.
+    engine. `data` supplies the pictures that parity runs, and its labels give the AP. INT8 and FP8
+    are calibrated on them for `target`, and may lose at most `max_loss` AP (0.01). `conf`, `iou`
+    and `max_detections` are frozen into layout `nms`, which is also what a Triton repository holds.
     """
     asked = Request(
         format, precision, batch, layout, conf, iou, max_detections, target, max_loss, out
     )
-    options = ModelOptions(size, cfg, names, anchors)
+    if format == "trt":
+        choose_builder()  # fail before the slow steps
+    pictures, labels = sample_images(data, images), labelled_split(data, images)
+    options = with_size(model, ModelOptions(size, cfg, names, anchors), labels)
     if asked.writes_weights:
         replaced = (path := destination(model, format, out)).exists()
         if artefact_kind(model) != "graph":
@@ -79,9 +92,7 @@ def export(
 
         exported = Exported(path, write_weights(model, options, path), None)
     else:
-        if format == "trt":
-            choose_builder()  # fail before the slow steps
-        pictures, source = sample_images(data, images), open_source(model, options)
+        source = open_source(model, options)
         spec = ExportSpec.resolve(asked, source)
         replaced, network = (
             spec.path.exists(),
@@ -98,6 +109,8 @@ def export(
         if spec.target == "cpu":
             exported = exported._replace(speed=_speed(spec.path, source))
             log.info("%s", exported.speed)
+    if labels:
+        exported = exported._replace(ap=_report_ap(exported, labels))
     log.info("Replaced %s" if replaced else "Wrote %s", exported.path)
     for written in exported.side_files:
         log.info("Wrote %s", written)
@@ -141,3 +154,27 @@ def _speed(path: Path, source: SourceModel) -> Speed:
     floats = list(open_each(OnnxModel(proto, manifest), ON_CPU))
     int8, *fp32 = (1000 * seconds for seconds in least_seconds([quantised, *floats]))
     return Speed(int8, quantised.backend, min(fp32), floats[fp32.index(min(fp32))].backend)
+
+
+def _report_ap(exported: Exported, labels: Split) -> float | None:
+    """An engine that cannot run here is stood in for by its ONNX file."""
+    path, engine = exported.path, exported.manifest.engine
+    path = onnx_beside(path) if engine and not engine.ran else path
+    model: object = path
+    if artefact_kind(path) == "onnx" and exported.manifest.host:  # thresholds must be free
+        inside = open_onnx(path)
+        model = inside._replace(manifest=replace(inside.manifest, host=None))
+    try:
+        with closing(open_runner(model, AUTO if engine and engine.ran else ON_CPU)) as runner:
+            class_id = match_classes(runner.manifest.names, labels.names)
+            ap = average_precision(runner, labels, class_id, REPORT_IMAGES)
+    except (DataError, ImageError, MissingExtraError) as error:
+        log.warning("Its AP is not measured. %s", error)
+        return None
+    count, size = min(len(labels.samples), REPORT_IMAGES), exported.manifest.canvas
+    log.info(
+        "AP of %s: %.4f at size %s, on %d images of '%s'.", path.name, ap, size, count, labels.name
+    )
+    if ap < MIN_AP:
+        log.warning("That is next to nothing: check --size, and that the data suits the model.")
+    return ap

@@ -44,6 +44,7 @@ class Exported(NamedTuple):
     parity: ParityReport | None  # None for weight files, which are read back and compared exactly
     side_files: tuple[Path, ...] = ()  # a host's config and labels
     speed: Speed | None = None  # of INT8 for the CPU
+    ap: float | None = None  # on the data's validation images, if it has labels
 
 
 def write_proved(model: OnnxModel, reference: Reference, spec: ExportSpec) -> Exported:

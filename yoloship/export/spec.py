@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -16,7 +17,7 @@ from yoloship.artefact.manifest import (
     Precision,
 )
 from yoloship.artefact.onnx_file import read_onnx, stored_manifest
-from yoloship.artefact.reader import ENGINE_SUFFIXES, artefact_kind, manifest_beside
+from yoloship.artefact.reader import ENGINE_SUFFIXES, artefact_kind, manifest_beside, read_manifest
 from yoloship.artefact.records import Host, HostLayout, Target
 from yoloship.errors import ModelError, YoloshipError
 from yoloship.export.source import SourceModel
@@ -117,6 +118,9 @@ class ExportSpec:
         tag = variant_tag(asked.format, precision, target, (host or manifest).layout, was.precision)
         source_tag = variant_tag("onnx", was.precision, was.target, (source.host or was).layout)
         path = destination(source.name, asked.format, asked.out, tag, source_tag)
+        manifest = replace(manifest, source_id=_source_id(source, path))
+        if path.exists() and (asked.out is None or Path(asked.out) != path):
+            _check_replaceable(path, manifest, source)
         by_default = asked.max_loss is None and not was.quantisation
         return cls(
             asked.format, path, manifest, target, DEFAULT_MAX_LOSS if by_default else asked.max_loss
@@ -209,6 +213,32 @@ def destination(
     if not os.access(folder := next(p for p in target.absolute().parents if p.exists()), os.W_OK):
         raise YoloshipError(f"{target}: no permission to write in {folder}.")
     return target
+
+
+def _source_id(source: SourceModel, path: Path) -> str:
+    """Hashed, so that a shipped file tells nothing of its maker's folders."""
+    file, folder = Path(source.name).resolve(), path.resolve().parent
+    if source.manifest.source_id and file.parent == folder:  # an export stands for its own source
+        return source.manifest.source_id
+    relative = os.path.relpath(file, folder) if file.anchor == folder.anchor else str(file)
+    return sha256(os.fsencode(relative)).hexdigest()[:16]
+
+
+def _check_replaceable(path: Path, manifest: Manifest, source: SourceModel) -> None:
+    """Every run's model is called `best`, so a default name alone does not make it the same."""
+    try:
+        earlier = read_manifest(path)
+    except ModelError:  # a damaged plan
+        return
+    same = earlier.source_id == manifest.source_id
+    if not earlier.source_id:  # it records none: its weights or its folder must tell
+        beside = path.resolve().parent == Path(source.name).resolve().parent
+        same = beside or earlier.source_sha256 == manifest.source_sha256
+    if not same or earlier.canvas != manifest.canvas:
+        what = f"at size {earlier.canvas}" if same else "of another model"
+        raise YoloshipError(
+            f"{path} is an export {what}. Remove it, or say what to write with --out."
+        )
 
 
 def _in_repository(source: Path, out: PathLike | None) -> Path:

@@ -1,6 +1,8 @@
 """Build a TensorRT plan from ONNX, with one code path for TensorRT 10, 11 and RTX. No torch."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -69,10 +71,33 @@ def build_plan(onnx_bytes: bytes, manifest: Manifest) -> bytes:
         profile.set_shape(tensor.name, *shapes)
         config.add_optimization_profile(profile)
     with timing_cache(library, config):
-        plan = builder.build_serialized_network(network, config)
+        plan = _interruptible(
+            lambda: builder.build_serialized_network(network, config), trt, config
+        )
         if plan is None:
             raise ModelError(f"{library} cannot build the engine: {library.take_errors()}")
     return bytes(plan)
+
+
+def _interruptible(build: Callable[[], Any], trt: Any, config: Any) -> Any:
+    """On the main thread, Ctrl-C would be raised inside one of TensorRT's callbacks, and lost."""
+    stop = threading.Event()
+
+    class Monitor(trt.IProgressMonitor):
+        def phase_start(self, name: str, parent: str | None, steps: int) -> None: ...
+
+        def phase_finish(self, name: str) -> None: ...
+
+        def step_complete(self, name: str, step: int) -> bool:
+            return not stop.is_set()
+
+    monitor = Monitor()  # held here, since it must outlive the build
+    config.progress_monitor = monitor
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(build).result()
+        finally:
+            stop.set()
 
 
 def plan_built_earlier(path: Path, onnx_sha256: str, manifest: Manifest) -> bytes | None:

@@ -87,6 +87,10 @@ def output_shape(node: Node, inputs: list[Shape]) -> Shape:
             return window(op.kernel, op.stride, op.pad_before + op.pad_after, channels)
         case ops.Add() if len(set(inputs)) > 1:
             raise refuse("it adds inputs of different shapes")
+        case ops.GlobalAveragePool():
+            return Shape(channels, 1, 1)
+        case ops.ScaleChannels() if inputs[1:] != [Shape(channels, 1, 1)]:
+            raise refuse("it needs one scale for each channel")
         case ops.Concat():
             if any(shape[1:] != (height, width) for shape in inputs):
                 raise refuse("it joins inputs of different sizes")
@@ -145,7 +149,10 @@ def check_model(model: Model) -> None:
             raise ModelError(f"tensor {key} has shape {model.weights[key].shape}, not {shape}")
         if not np.isfinite(model.weights[key]).all():
             raise ModelError(f"tensor {key} holds NaN or infinite values")
-        if key.endswith(".running_var") and model.weights[key].min() < 0:
+    for node in graph.nodes:
+        key = f"{node.name}.running_var"
+        # Real files hold variances just under zero, which epsilon covers.
+        if isinstance(node.op, ops.BatchNorm) and model.weights[key].min() < -node.op.eps / 10:
             raise ModelError(f"tensor {key} holds a negative variance")
     shapes = infer_shapes(graph, manifest.canvas)
     expected = [

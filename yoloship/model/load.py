@@ -22,6 +22,7 @@ from yoloship.model.graph import Model, check_model, weight_shapes
 from yoloship.model.importers import darknet_weights
 from yoloship.model.importers.side_files import with_anchors, with_names_beside
 from yoloship.model.importers.torch_weights import read_torch_weights
+from yoloship.model.importers.trained_size import trained_size
 from yoloship.model.importers.yolov7_yaml import read_yaml
 from yoloship.model.initialise import fill_missing_weights
 from yoloship.model.passes.fuse import fuse
@@ -112,6 +113,14 @@ def load_for_inference(source: PathLike, options: ModelOptions) -> Model:
     return optimise(fuse(load_model(source, options)))
 
 
+def records_size(source: PathLike, options: ModelOptions) -> bool:
+    """False for weights whose size would be a guess."""
+    if source_kind(source) != "PyTorch":
+        return True
+    path = Path(source)
+    return trained_size(path, read_torch_weights(path, options).manifest) is not None
+
+
 def load_for_training(
     source: PathLike, options: ModelOptions, names: Sequence[str], width: float, seed: int
 ) -> tuple[Model, frozenset[str]]:
@@ -155,6 +164,9 @@ def _open(
     else:
         model = load_checkpoint(path)
 
+    if canvas is None and kind == "PyTorch" and (found := trained_size(path, model.manifest)):
+        log.info("%s: size %s, from %s.", path, *found)
+        canvas = found[0]
     if canvas is None and kind in ("PyTorch", "YOLOv7 YAML"):
         log_default_canvas(path, model.manifest.canvas)
     if options.anchors is not None:

@@ -113,6 +113,10 @@ class _Weightless(nn.Module):
                 return torch.cat([x, *others], 1)
             case ops.Add():
                 return reduce(torch.add, others, x)
+            case ops.GlobalAveragePool():
+                return x.mean((2, 3), keepdim=True)
+            case ops.ScaleChannels():
+                return x * others[0]
             case ops.Slice():
                 return x[:, op.start : op.stop]
             case ops.MaxPool() if op.pad_before == op.pad_after <= op.kernel // 2:

@@ -62,6 +62,14 @@ class Add(_Op, frozen=True):
     """Sum of two or more inputs of one shape."""
 
 
+class GlobalAveragePool(_Op, frozen=True):
+    """Each channel's mean, as a map of one cell."""
+
+
+class ScaleChannels(_Op, frozen=True):
+    """The first input times the second, which has one cell: squeeze-and-excitation."""
+
+
 class Concat(_Op, frozen=True):
     """Joins channels, in the order of the inputs."""
 
@@ -103,6 +111,8 @@ Op = (
     | Shift
     | Scale
     | Add
+    | GlobalAveragePool
+    | ScaleChannels
     | Concat
     | Slice
     | MaxPool

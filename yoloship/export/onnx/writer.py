@@ -79,6 +79,10 @@ def _write(out: OnnxBuilder, node: Node, model: Model) -> None:
                 x = out.node(
                     "Add", name if count == len(node.inputs) else f"{name}/{count}", x, other
                 )
+        case ops.GlobalAveragePool():
+            out.node("GlobalAveragePool", name, x)
+        case ops.ScaleChannels():
+            out.node("Mul", name, *node.inputs)
         case ops.Concat():
             out.node("Concat", name, *node.inputs, axis=1)
         case ops.Slice():

@@ -39,6 +39,8 @@ _NEUTRAL = {
     "maxpool": {"antialiasing": 0, "maxpool_depth": 0},
     "shortcut": {"alpha": 1, "beta": 1},
     "upsample": {"scale": 1},
+    "avgpool": {},
+    "scale_channels": {"scale_wh": 0},
     "route": {},
     "dropout": {},
     "yolo": {},
@@ -119,6 +121,16 @@ class LayerReader:
     def _upsample(self, section: Section, name: str) -> str:
         op = ops.Upsample(section.integer("stride", 2))
         return self.builder.add(name, op, self._source(section))
+
+    def _avgpool(self, section: Section, name: str) -> str:
+        return self.builder.add(name, ops.GlobalAveragePool(), self._source(section))
+
+    def _scale_channels(self, section: Section, name: str) -> str:
+        source, *others = self._sources(section, "from")
+        if others:
+            raise section.error("it takes one layer", "from")
+        scaled = self.builder.add(name, ops.ScaleChannels(), source, self._source(section))
+        return self._activate(section, name, scaled, "linear")
 
     def _dropout(self, section: Section, name: str) -> str:
         return self._source(section)

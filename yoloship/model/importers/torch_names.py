@@ -1,5 +1,7 @@
 """The classes and functions that the pickle of a supported PyTorch file may name."""
 
+import re
+
 import numpy as np
 
 from yoloship.errors import ModelError
@@ -49,9 +51,16 @@ _OTHER_MODELS = {
 }
 
 
+def unprefixed(name: str) -> str:
+    """A fork that is a package saves `fork.models.yolo.Model`."""
+    if name.startswith("ultralytics."):
+        return name
+    return re.sub(r"^.+\.(?=models\.(yolo|common)\.\w+$)", "", name)
+
+
 def admit(name: str) -> None:
     """Raise ModelError for a dotted name that is off the list."""
-    if name in _ALLOWED:
+    if (name := unprefixed(name)) in _ALLOWED:
         return
     for starts, what in _OTHER_MODELS.items():
         if name.startswith(starts):

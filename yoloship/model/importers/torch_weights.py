@@ -14,6 +14,7 @@ from yoloship.model.importers.bubbliiiing import is_bubbliiiing, read_bubbliiiin
 from yoloship.model.importers.side_files import with_anchors, with_names_beside
 from yoloship.model.importers.stored_tensors import StoredTensors
 from yoloship.model.importers.torch_file import Tensor, TorchFile, open_torch_file
+from yoloship.model.importers.torch_names import unprefixed
 from yoloship.model.importers.unpickle import Record
 from yoloship.model.importers.yolov7_modules import read_modules
 from yoloship.model.importers.yolov7_yaml import read_yaml
@@ -34,7 +35,7 @@ def read_torch_weights(path: Path, options: ModelOptions) -> Model:
             if isinstance(network, dict):
                 held = (network[key] for key in _NETWORK_KEYS if network.get(key) is not None)
                 network = next(held, network)
-            if isinstance(network, Record) and network.name == "models.yolo.Model":
+            if isinstance(network, Record) and unprefixed(network.name) == "models.yolo.Model":
                 _refuse_options(options, "cfg", "anchors")
                 return read_modules(file, network)
             tensors = _state_dict(file, network)
