@@ -1,11 +1,12 @@
 """How many threads to use, and work on them that stays in order and in bounded memory."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import cache
-from itertools import islice
+from itertools import count, islice
 from typing import Any, TypeVar
 
 import loky
@@ -50,7 +51,9 @@ def on_streams(
     work: Callable[[Item], Outcome], items: Iterable[Item], streams: int
 ) -> Generator[Outcome, None, None]:
     """`map`, with enough calls at once to keep each of a runner's streams busy."""
-    return in_order(work, items, streams, 2 * streams) if streams > 1 else (work(x) for x in items)
+    if streams > 1 and threading.main_thread().is_alive():  # after it, pools refuse work
+        return in_order(work, items, streams, 2 * streams)
+    return (work(item) for item in items)
 
 
 def ahead(items: Generator[Item, None, None], depth: int) -> Generator[Item, None, None]:
@@ -60,6 +63,21 @@ def ahead(items: Generator[Item, None, None], depth: int) -> Generator[Item, Non
         while (item := pending.popleft().result()) is not None:
             pending.append(thread.submit(next, items, None))
             yield item
+
+
+class Turns:
+    """Places for so many callers. Each is a plain lock, which Ctrl-C cannot leave half taken."""
+
+    def __init__(self, places: int) -> None:
+        self.locks = [threading.Lock() for _ in range(places)]
+        self._waits = count()
+
+    def pick(self) -> int:
+        """A place that is free now, else each in rotation."""
+        for place, lock in enumerate(self.locks):
+            if not lock.locked():
+                return place
+        return next(self._waits) % len(self.locks)
 
 
 class Backlog:

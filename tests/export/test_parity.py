@@ -200,14 +200,23 @@ def test_a_fault_in_the_sparse_heads_fails_the_export(tmp_path, monkeypatch, fau
     assert list(tmp_path.iterdir()) == [source]
 
 
-def test_a_fault_in_reading_the_survivors_fails_the_export(checkpoint, monkeypatch):
-    def faulty(*arguments, read=sparse_heads.read_survivors):
-        return [each._replace(cell=each.cell[::-1]) for each in read(*arguments)]
-
-    monkeypatch.setattr(sparse_heads, "read_survivors", faulty)
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda found: [each._replace(cell=each.cell[::-1]) for each in found],
+        lambda found: [
+            each._replace(rows=each.rows[:, [0, 1, 2, 3, 4, 7, 6, 5]]) for each in found
+        ],
+        lambda found: [found[0], found[1]._replace(cell=found[1].cell[:0])],
+    ],
+    ids=["cells", "classes", "second_image"],
+)
+def test_a_fault_in_reading_the_survivors_fails_the_export(checkpoint, monkeypatch, fault):
+    read = sparse_heads.read_survivors
+    monkeypatch.setattr(sparse_heads, "read_survivors", lambda *given: fault(read(*given)))
 
     with pytest.raises(ParityError, match="boxes that it detects do not follow"):
-        export(checkpoint)
+        export(checkpoint, batch=2)
 
 
 def test_every_backend_is_checked_unless_one_is_named(cli, checkpoint):

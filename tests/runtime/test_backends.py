@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from types import SimpleNamespace
 
@@ -25,7 +26,7 @@ from yoloship.runtime.letterbox import letterbox
 from yoloship.runtime.runner import PLAIN, RunOptions
 
 CPU_BACKENDS = ["onnxruntime", "openvino"]
-HAS_BF16 = "BF16" in openvino_cpu._core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+HAS_BF16 = "BF16" in openvino_cpu.openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 needs_bf16 = pytest.mark.skipif(not HAS_BF16, reason="needs a CPU with bf16")
 
 
@@ -260,6 +261,44 @@ def test_parity_fails_a_wrong_result_in_bf16(tmp_path, monkeypatch):
 
 def test_a_cpu_without_bf16_refuses_it(tmp_path, monkeypatch, cli):
     core = SimpleNamespace(get_property=lambda *_: ["FP32", "INT8"])
-    monkeypatch.setattr(openvino_cpu, "_core", lambda: core)
+    monkeypatch.setattr(openvino_cpu.openvino, "Core", lambda: core)
 
     toy.assert_one_line_error(cli("bench", write_onnx(tmp_path), "--precision", "bf16"), "no bf16")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+def test_a_forked_worker_detects_whatever_its_parent_has_opened(tmp_path):
+    code = """
+import multiprocessing
+from yoloship import Detector
+from yoloship.runtime.backends import fastest
+fastest.least_seconds = lambda runners: [2, 1]
+
+def work():
+    with Detector(sys.argv[1]) as detector:
+        return detector.backend, len(detector(sys.argv[2])) > 0
+
+def in_a_worker():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        print(*pool.apply_async(work).get(60))
+
+with Detector(sys.argv[1]) as detector:
+    detector(sys.argv[2])
+    in_a_worker()
+in_a_worker()
+"""
+    result = toy.run_python(code, write_onnx(tmp_path), toy.write_picture(tmp_path / "a.png"))
+
+    assert result.stdout.splitlines() == ["onnxruntime True", "openvino True"], result.stderr
+
+
+def test_a_remembered_backend_that_no_longer_loads_is_passed_over(tmp_path, monkeypatch, caplog):
+    def broken(*_):
+        raise ImportError("libtbb.so.12: cannot open")
+
+    monkeypatch.setattr(fastest, "least_seconds", lambda _: [2, 1])
+    assert Detector(write_onnx(tmp_path)).backend == "openvino"
+    monkeypatch.setattr(openvino_cpu, "open_runner", broken)
+
+    assert Detector(write_onnx(tmp_path)).backend == "onnxruntime"
+    assert "libtbb" in caplog.text

@@ -128,3 +128,16 @@ def test_ordered_work_reads_only_so_far_ahead():
 
     assert [next(squares) for _ in range(3)] == [0, 1, 4]
     assert next(items) == 6
+
+
+def test_a_long_list_works_on_a_thread_that_outlives_the_main_one(tmp_path):
+    code = """
+import threading, numpy as np
+from yoloship import Detector
+detector = Detector(sys.argv[1])
+def later():
+    threading.main_thread().join()
+    print(len(detector([np.zeros((9, 9, 3), np.uint8)] * 20)))
+threading.Thread(target=later).start()
+"""
+    assert toy.run_python(code, write_onnx(tmp_path)).stdout == "20\n"

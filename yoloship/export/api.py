@@ -150,7 +150,10 @@ def _speed(path: Path, source: SourceModel) -> Speed:
     manifest = replace(
         source.manifest, precision="fp32", quantisation=None, batch=quantised.manifest.batch
     )
-    describe(proto := dequantised(source.onnx()), manifest)
+    proto = dequantised(source.onnx())
+    if manifest.layout != quantised.manifest.layout:
+        append_decode(proto, manifest := replace(manifest, layout="decoded"))
+    describe(proto, manifest)
     floats = list(open_each(OnnxModel(proto, manifest), ON_CPU))
     int8, *fp32 = (1000 * seconds for seconds in least_seconds([quantised, *floats]))
     return Speed(int8, quantised.backend, min(fp32), floats[fp32.index(min(fp32))].backend)

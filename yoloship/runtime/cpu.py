@@ -1,10 +1,9 @@
 """Images to boxes with letterbox, decode and NMS on the CPU, on one stream or several."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from functools import lru_cache, partial
-from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +50,7 @@ class CpuNetwork:
 class _Stream(NamedTuple):
     network: CpuNetwork
     letterbox: Letterbox
+    lock: threading.Lock
 
 
 class CpuRunner:
@@ -66,21 +66,28 @@ class CpuRunner:
     def __init__(self, network: CpuNetwork) -> None:
         self._network, self.manifest, self.backend = network, network.manifest, network.backend
         self.streams = max(n for n in range(1, MAX_STREAMS + 1) if network.threads % n == 0)
-        self._alone = self._queue([network])
-        self._crowded: SimpleQueue[_Stream] | None = None
+        self._alone = self._stream_of(network)
+        self._crowded: list[_Stream] = []
         self._floors = lru_cache(maxsize=8)(partial(_floors, self.manifest))
         self._counting = threading.Lock()
-        self._callers = self._crowded_calls = self._lingering = 0
+        self._callers: set[int] = set()  # by thread, so that one left by Ctrl-C goes again
+        self._crowded_calls = self._lingering = 0
 
     def detect(self, images: Sequence[Any], settings: Settings) -> list[Detections]:
         found: list[Detections] = []
-        for _ in self._stages(images, settings, found):
-            pass
+        try:
+            self._callers.add(threading.get_ident())
+            with closing(self._stages(images, settings, found)) as stages:  # it holds a lock
+                for _ in stages:
+                    pass
+        finally:
+            self._callers.discard(threading.get_ident())
         return found
 
     def run_network(self, canvases: Canvases) -> list[Floats]:
         parts = []
-        with self._stream() as (network, _):
+        network, _, lock = self._stream()
+        with lock:
             for part in self._parts(canvases):
                 padding = 0, max(self.manifest.batch.min - len(part), 0)
                 outputs = network.run(network.prepare(np.pad(part, [padding, *[(0, 0)] * 3])))
@@ -100,12 +107,13 @@ class CpuRunner:
 
     def _stages(
         self, images: Sequence[Any], settings: Settings, found: list[Detections]
-    ) -> Iterator[str]:
+    ) -> Generator[str, None, None]:
         """Fill `found`, yielding the name of each stage as it ends."""
         manifest = self.manifest
         floors, floor = self._floors(settings)
         for part in self._parts([load_image(image) for image in images]):
-            with self._stream() as (network, letterbox):
+            network, letterbox, lock = self._stream()
+            with lock:
                 canvases, placements = letterbox(part, manifest.batch.min)
                 batch = network.prepare(canvases)
                 yield "letterbox"
@@ -117,34 +125,21 @@ class CpuRunner:
                 found.append(nms(boxes, settings).in_source(at, manifest.names))
             yield "nms"
 
-    @contextmanager
-    def _stream(self) -> Iterator[_Stream]:
+    def _stream(self) -> _Stream:
+        """The one to run on, once its lock is held."""
         with self._counting:
-            self._callers += 1
-            self._lingering = (
-                LINGER if self._callers > self.streams // 2 > 0 else self._lingering - 1
-            )
-            crowded = self._lingering > 0
-            self._crowded_calls += crowded
-            first = crowded and self._crowded_calls == CROWDED_CALLS
-        try:
-            if first:
-                self._crowded = self._queue(self._network.split(self.streams))
-            idle = (crowded and self._crowded) or self._alone
-            stream = idle.get()
-            try:
-                yield stream
-            finally:
-                idle.put(stream)
-        finally:
-            with self._counting:
-                self._callers -= 1
+            crowded = len(self._callers) > self.streams // 2 > 0
+            self._lingering = LINGER if crowded else self._lingering - 1
+            if self._lingering <= 0:
+                return self._alone
+            self._crowded_calls += 1
+            if self._crowded_calls >= CROWDED_CALLS and not self._crowded:
+                self._crowded = list(map(self._stream_of, self._network.split(self.streams)))
+            free = (stream for stream in self._crowded if not stream.lock.locked())
+            return next(free, self._alone)
 
-    def _queue(self, networks: Sequence[CpuNetwork]) -> SimpleQueue[_Stream]:
-        idle: SimpleQueue[_Stream] = SimpleQueue()
-        for network in networks:
-            idle.put(_Stream(network, Letterbox(self.manifest)))
-        return idle
+    def _stream_of(self, network: CpuNetwork) -> _Stream:
+        return _Stream(network, Letterbox(self.manifest), threading.Lock())
 
 
 def _floors(manifest: Manifest, settings: Settings) -> tuple[Floats, float]:

@@ -1,7 +1,6 @@
 """The public way to run any model."""
 
 import logging
-import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import chain
@@ -9,6 +8,7 @@ from types import TracebackType
 from typing import Any, overload
 
 import cv2
+from PIL.Image import Image
 
 from yoloship.artefact.manifest import Precision, Size
 from yoloship.artefact.options import ModelOptions
@@ -19,7 +19,7 @@ from yoloship.runtime.detections import Detections, Settings
 from yoloship.runtime.images import CpuImage, GpuImage
 from yoloship.runtime.probe import check_probe
 from yoloship.runtime.runner import Runner, RunOptions
-from yoloship.threads import on_streams
+from yoloship.threads import Turns, on_streams
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Detector:
             raise
         self._runner: Runner | None = runner
         self.streams, self.threads = runner.streams, threads
-        self._turns, self._closing = threading.Semaphore(runner.streams), threading.Lock()
+        self._turns = Turns(runner.streams)
         self.manifest, self.names = runner.manifest, runner.manifest.names
         self.backend, self.device = runner.backend, runner.device
         self.device_name = runner.device_name
@@ -84,12 +84,13 @@ class Detector:
 
     def detect(self, images: Sequence[CpuImage | GpuImage], settings: Settings) -> list[Detections]:
         """Any number of images, in batches as large as the model takes."""
-        # A short list would leave streams idle at its end.
-        streams = self.streams if len(images) >= 4 * self.streams else 1
+        # A short list would leave streams idle at its end, and PIL images are not safe to share.
+        alone = len(images) < 4 * self.streams or any(isinstance(each, Image) for each in images)
+        streams = 1 if alone else self.streams
         step = self.manifest.batch.max if streams == 1 else self.manifest.batch.min
 
         def detect_from(start: int) -> list[Detections]:
-            with self._turns:
+            with self._turns.locks[self._turns.pick()]:
                 return self._open().detect(images[start : start + step], settings)
 
         return list(
@@ -98,14 +99,14 @@ class Detector:
 
     def time_stages(self, images: Sequence[Any], settings: Settings) -> dict[str, float]:
         """Seconds that each stage takes on one batch, waiting for the device after each."""
-        with self._turns:
+        with self._turns.locks[self._turns.pick()]:
             return self._open().time_stages(images, settings)
 
     def close(self) -> None:
         """Free the model and its GPU memory."""
-        with self._closing, ExitStack() as turns:
-            for _ in range(self.streams):
-                turns.enter_context(self._turns)
+        with ExitStack() as turns:
+            for lock in self._turns.locks:
+                turns.enter_context(lock)
             runner, self._runner = self._runner, None
             if runner is not None:
                 runner.close()

@@ -113,6 +113,11 @@ def constant(op_type, index, change):
     return pytest.param(edit, id=f"{op_type}.{index}")
 
 
+def shift_weights(graph):
+    tensor = [t for t in graph.initializer if t.name.endswith("weight/zero_point")][-1]
+    tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor) + 1, tensor.name))
+
+
 def swap_pools(graph):
     pools = {f"{node.output[0]}/dq" for node in graph.node if node.op_type == "MaxPool"}
     node = next(n for n in graph.node if n.op_type == "Concat" and pools & set(n.input))
@@ -131,6 +136,7 @@ def swap_pools(graph):
         constant("Mul", 1, lambda anchors: anchors * 1.02),
         constant("QuantizeLinear", 1, lambda scale: scale * 1.02),
         constant("QuantizeLinear", 2, lambda zero_point: zero_point + 1),
+        shift_weights,
         swap_pools,
     ],
 )

@@ -10,7 +10,7 @@ from yoloship.artefact.records import Norm
 from yoloship.export.verify.report import UNBOUNDED, BoxCounts, Errors
 from yoloship.runtime import formulas
 from yoloship.runtime.decode import OBJECTNESS, Floats, class_scores, decode, decode_all
-from yoloship.runtime.detections import Settings
+from yoloship.runtime.detections import Detections, Settings
 from yoloship.runtime.letterbox import Canvases, place
 from yoloship.runtime.nms import nms
 from yoloship.runtime.probe import relative_error
@@ -89,24 +89,38 @@ def detects_its_own_boxes(runner: Runner, canvases: Canvases, outputs: Outputs) 
     suppressed. Near ties may come in any order, so scores and boxes are compared apart.
     """
     manifest = runner.manifest
-    at = place(manifest.canvas.width, manifest.canvas.height, manifest)
     tolerance = DETECT_TOLERANCE.get(manifest.precision, DETECT_TOLERANCE["fp32"])
-    for canvas, image in zip(canvases, outputs.images, strict=False):
-        table = decode_all(image, manifest)
-        scores = class_scores(table, manifest).max(axis=1)
-        best = np.sort(scores)[::-1][:BEST_CELLS]
-        if not len(best := best[best > MIN_SCORE]):
-            continue
-        settings = Settings(float(best[-1]) * (1 - 2 * tolerance), 1, max_detections=len(best))
-        (found,) = runner.detect([canvas], settings)
-        if len(found) != len(best) or not np.allclose(found.score, best, tolerance, 0):
-            return False
-        boxes = at.to_source(np.stack(formulas.corners(*table[:, :OBJECTNESS].T), axis=1))
-        slack = tolerance * (table[:, 2:OBJECTNESS].max(axis=1) + COORDINATE_UNIT)
-        for box, score in zip(found.xyxy, found.score, strict=True):
-            alike = np.flatnonzero(np.abs(scores - score) <= tolerance * score)
-            if not (np.abs(boxes[alike] - box).max(axis=1) <= slack[alike]).any():
+    count = min(len(canvases), len(outputs.images))
+    for first in range(
+        0, count, size := manifest.batch.min
+    ):  # so that each slot of a batch is read
+        indices = [index % count for index in range(first, first + size)]
+        tables = [decode_all(outputs.images[index], manifest) for index in indices]
+        best = [np.sort(class_scores(t, manifest).max(axis=1))[::-1][:BEST_CELLS] for t in tables]
+        conf = max(min(float(scores[-1]) for scores in best) * (1 - 2 * tolerance), MIN_SCORE)
+        settings = Settings(conf, 1, max_detections=BEST_CELLS)
+        for found, table, scores in zip(
+            runner.detect(list(canvases[indices]), settings), tables, best, strict=True
+        ):
+            wanted = scores[scores > 2 * MIN_SCORE]
+            found = found[: len(wanted)]
+            if len(found) != len(wanted) or not np.allclose(found.score, wanted, tolerance, 0):
                 return False
+            if not _are_cells_of(found, table, manifest, tolerance):
+                return False
+    return True
+
+
+def _are_cells_of(found: Detections, table: Floats, manifest: Manifest, tolerance: float) -> bool:
+    at = place(manifest.canvas.width, manifest.canvas.height, manifest)
+    boxes = at.to_source(np.stack(formulas.corners(*table[:, :OBJECTNESS].T), axis=1))
+    slack = tolerance * (table[:, 2:OBJECTNESS].max(axis=1) + COORDINATE_UNIT)
+    scores = class_scores(table, manifest)
+    for box, score, class_id in zip(found.xyxy, found.score, found.class_id, strict=True):
+        own = scores[:, 0 if manifest.objectness_only else class_id]
+        alike = np.flatnonzero(np.abs(own - score) <= tolerance * score)
+        if not (np.abs(boxes[alike] - box).max(axis=1) <= slack[alike]).any():
+            return False
     return True
 
 

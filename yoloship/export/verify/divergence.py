@@ -123,25 +123,19 @@ def _same_constant(found: np.ndarray, expected: np.ndarray, op_type: str, precis
 
 
 def _first_changed_grid(model: OnnxModel, planned: OnnxModel) -> str | None:
-    """Compare the scale and zero point of each Q/DQ node on an activation."""
+    """Compare the Q/DQ nodes. A weight's scale is left out: it was compared with its codes."""
 
-    def grids(proto: onnx.ModelProto) -> dict[str, list[np.ndarray]]:
-        view = OnnxView(proto)
-        return {
-            node.output[0]: [
-                view.array(name).astype(np.float32)
-                for name in node.input[1:]
-                if name in view.constants
-            ]
-            for node in proto.graph.node
-            if node.op_type in QDQ and node.input[0] not in view.constants
-        }
+    def grids(proto: onnx.ModelProto) -> dict[str, object]:
+        view, found = OnnxView(proto), {}
+        for node in proto.graph.node:
+            if node.op_type in QDQ:
+                terms = node.input[2:] if node.input[0] in view.constants else node.input[1:]
+                arrays = [view.array(name) for name in terms if name in view.constants]
+                values = [(array.dtype, array.astype(np.float32).tolist()) for array in arrays]
+                found[node.output[0]] = values, list(node.attribute)
+        return dict(found)
 
     restore_float(proto := copy.deepcopy(model.proto))
     found, expected = grids(proto), grids(planned.proto)
-    changed = (
-        name
-        for name in expected | found
-        if not np.array_equal(found.get(name, []), expected.get(name, []))
-    )
+    changed = (name for name in expected | found if found.get(name) != expected.get(name))
     return next((name.rpartition("/")[0] or name for name in changed), None)

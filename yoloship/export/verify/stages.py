@@ -12,7 +12,7 @@ from yoloship.artefact.manifest import Canvas, Manifest
 from yoloship.artefact.onnx_file import read_onnx
 from yoloship.artefact.options import ModelOptions
 from yoloship.artefact.reader import Engine, OnnxModel, open_onnx
-from yoloship.artefact.records import Probe
+from yoloship.artefact.records import Norm, Probe
 from yoloship.data.records import spread
 from yoloship.errors import ModelError
 from yoloship.export.quantise.plan import QuantisationPlan, as_written, float_network
@@ -86,7 +86,9 @@ class Reference:
 def check_fused(reference: Reference, run: RunOptions = ON_CPU) -> list[Stage]:
     if (source := reference.source).fused is None:
         return []
-    stage = _check_runner(Stage("fused"), reference, open_runner(source.fused, run), None, 1, 2)
+    runner = open_runner(source.fused, run)
+    sizes = (1,) if runner.device == "cpu" else (1, 2)  # a GPU's kernels depend on the batch
+    stage = _check_runner(Stage("fused"), reference, runner, None, *sizes)
     if stage.status == "failed" and not stage.reason:
         image = as_floats(reference.canvases[:1])
         traces = source.trace("reference", image), source.trace("fused", image)
@@ -217,11 +219,16 @@ def _judge(
         reason = "its values overflow FP16; use --precision fp32"
         return replace(stage, status="failed", first_divergent_layer=layer, reason=reason)
     expected = reference.outputs.select([index for batch in batches for index in batch])
-    errors = measure(found, expected, "rms" if found.manifest.quantisation else "max")
+    errors = measure(found, expected, _norm(found.manifest))
     limits = _limits(reference, found.manifest, file)
     boxes = count_boxes(found, expected) if found.finite() else None
     status = "passed" if errors.within(limits) else "failed"
     return replace(stage, status=status, errors=errors, limits=limits, boxes=boxes)
+
+
+def _norm(manifest: Manifest) -> Norm:
+    """With eight bits or fewer, the single worst value says little."""
+    return "rms" if manifest.quantisation or manifest.precision == "bf16" else "max"
 
 
 def _limits(reference: Reference, manifest: Manifest, file: OnnxModel | None) -> Errors:
@@ -231,7 +238,10 @@ def _limits(reference: Reference, manifest: Manifest, file: OnnxModel | None) ->
         multiple, errors = QUANTISED_MULTIPLE, _quantisation_noise(reference, file)
     else:
         rounded = reference.in_bf16 if manifest.precision == "bf16" else reference.in_fp16
-        multiple, errors = HALF_MULTIPLE, measure(rounded.in_layout_of(manifest), reference.outputs)
+        multiple, errors = (
+            HALF_MULTIPLE,
+            measure(rounded.in_layout_of(manifest), reference.outputs, _norm(manifest)),
+        )
     return Errors(*(FP32_LIMIT + multiple * error for error in astuple(errors)))
 
 

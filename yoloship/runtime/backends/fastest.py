@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from yoloship.cache import CacheFile
 from yoloship.errors import DeviceError, ModelError
@@ -45,7 +46,8 @@ def open_fastest(openers: Openers, run: RunOptions, installations: object) -> Ru
     )
     verdict = CacheFile("backends", [run.cache_key, run.device, machine, [*openers], installations])
     if run.cache_key and (name := verdict.read().decode()) in openers:
-        return openers[name]()
+        with suppress(DeviceError, ImportError, OSError):  # `usable` then says why
+            return openers[name]()
     reference, *others = usable(openers)
     runners = [reference]
     for runner in others:
@@ -54,12 +56,14 @@ def open_fastest(openers: Openers, run: RunOptions, installations: object) -> Ru
             log.warning("Backend %s is passed over: its outputs are not those of %s.", *names)
         else:
             runners.append(runner)
-    if len(runners) == 1:
+    if not others:  # no verdict, since another may be usable next time
         return reference
-    seconds = least_seconds(runners)
-    times = (f"{each.backend} {1000 * s:.3g} ms" for each, s in zip(runners, seconds, strict=True))
-    log.info("Timed here, once for this file: %s.", ", ".join(times))
-    fastest = runners[seconds.index(min(seconds))]
+    fastest = reference
+    if len(runners) > 1:
+        seconds = least_seconds(runners)
+        times = (f"{r.backend} {1000 * s:.3g} ms" for r, s in zip(runners, seconds, strict=True))
+        log.info("Timed here, once for this file: %s.", ", ".join(times))
+        fastest = runners[seconds.index(min(seconds))]
     if run.cache_key:
         verdict.write(fastest.backend.encode())
     return fastest

@@ -2,18 +2,20 @@
 
 import importlib
 import io
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx
 from msgspec.structs import replace
 
-from yoloship.artefact.onnx_graph import OnnxView, replace_nodes
+from yoloship.artefact import onnx_file
+from yoloship.artefact.onnx_graph import QDQ, OnnxView, replace_nodes
 from yoloship.artefact.reader import OnnxModel
 from yoloship.cache import CacheFile
 from yoloship.errors import DeviceError, ModelError
@@ -26,6 +28,9 @@ from yoloship.runtime.runner import Runner, RunOptions
 from yoloship.threads import physical_cores, usable_cores
 
 NAME = "openvino"
+_REWRITING_CODE = sorted(
+    [*Path(__file__).parents[1].glob("**/*.py"), *Path(onnx_file.__file__).parent.glob("*.py")]
+)
 _CONVERTER = "openvino.tools.ovc"
 
 
@@ -43,7 +48,8 @@ def _import_without_telemetry() -> Any:
 
 
 openvino = _import_without_telemetry()
-_core = cache(openvino.Core)
+# OpenVINO's threads live as long as any of its objects, and a forked child waits for them for ever.
+_sessions: "WeakKeyDictionary[_Session, int]" = WeakKeyDictionary()  # and the process of each
 
 
 def describe() -> str:
@@ -54,41 +60,50 @@ def open_runner(model: OnnxModel, run: RunOptions) -> Runner:
     manifest, bf16 = model.manifest, run.precision == "bf16"
     if choose_gpu(run.device, backend_has_gpu=False):
         raise DeviceError(f"OpenVINO runs on the CPU here, and in bf16 too; not on {run.device}.")
+    if any(owner != os.getpid() for owner in list(_sessions.values())):
+        raise DeviceError(
+            "OpenVINO cannot run in a process that was forked while a detector had it open. "
+            "Close that first, or use the start method 'spawn'."
+        )
     check_onnx(model, "fp32" if bf16 else run.precision)
     if manifest.target == "tensorrt":
         raise DeviceError(f"{model.origin}: laid out for TensorRT, which OpenVINO cannot simulate.")
-    if bf16 and "BF16" not in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+    if not manifest.quantisation and any(node.op_type in QDQ for node in model.proto.graph.node):
+        raise DeviceError(f"{model.origin}: quantised by another tool, for ONNX Runtime's kernels.")
+    core = openvino.Core()
+    if bf16 and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
         raise DeviceError("This CPU has no bf16 instructions. Use fp32, or export in int8.")
     config: dict[str, Any] = {
         # Its default is bf16 or FP16, whatever the file says.
         "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
         "NUM_STREAMS": 1,
+        "CPU_RUNTIME_CACHE_CAPACITY": 256,  # the heads get a kernel for each count of cells
         "ENABLE_CPU_PINNING": False,  # two processes would pin their threads to the same cores
     }
     # It knows no CPU quota; but given a whole machine, it knows which sockets and cores to leave.
     if (threads := usable_cores(run.threads)) < physical_cores() or run.threads:
         config["INFERENCE_NUM_THREADS"] = threads
-    session = _Session(*_compiled(model, config, run.cache_key), config)
+    session = _Session(core, *_compiled(core, model, config, run.cache_key), config)
     return CpuRunner(
         OnnxNetwork(session, replace(manifest, precision="bf16") if bf16 else manifest, NAME)
     )
 
 
-def _compiled(model: OnnxModel, config: dict[str, Any], key: str | None) -> tuple[Any, bytes]:
+def _compiled(
+    core: Any, model: OnnxModel, config: dict[str, Any], key: str | None
+) -> tuple[Any, bytes]:
     """The compiled model, and its stored form: one that was imported cannot be exported again."""
-    rewrites = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    rewrites = [path.read_bytes() for path in _REWRITING_CODE]
     inputs = key, config["INFERENCE_PRECISION_HINT"], openvino.__version__, cpu_identity()
     stored = CacheFile("openvino", [*inputs, *rewrites])
     if key and (blob := stored.read()):
         with suppress(RuntimeError):
-            return _core().import_model(io.BytesIO(blob), "CPU", config), blob
+            return core.import_model(io.BytesIO(blob), "CPU", config), blob
     proto = tuned(model)
     if model.manifest.quantisation:
         lay_out_int8(proto)
     try:
-        compiled = _core().compile_model(
-            _core().read_model(proto.SerializeToString()), "CPU", config
-        )
+        compiled = core.compile_model(core.read_model(proto.SerializeToString()), "CPU", config)
     except RuntimeError as error:
         reason = " ".join(str(error).split())[-300:]
         raise ModelError(f"{model.origin}: OpenVINO cannot load it: {reason}") from error
@@ -100,8 +115,9 @@ def _compiled(model: OnnxModel, config: dict[str, Any], key: str | None) -> tupl
 
 
 class _Session:
-    def __init__(self, compiled: Any, blob: bytes, config: dict[str, Any]) -> None:
-        self._compiled, self._blob, self._config = compiled, blob, config
+    def __init__(self, core: Any, compiled: Any, blob: bytes, config: dict[str, Any]) -> None:
+        self._core, self._compiled, self._blob, self._config = core, compiled, blob, config
+        _sessions[self] = os.getpid()
         self._request = compiled.create_infer_request()
         self.inputs: Sequence[str] = [name for port in compiled.inputs for name in port.names]
         self.threads: int = compiled.get_property("INFERENCE_NUM_THREADS")
@@ -117,8 +133,8 @@ class _Session:
 
     def split(self, count: int) -> Sequence["_Session"]:
         config = self._config | {"NUM_STREAMS": count, "INFERENCE_NUM_THREADS": self.threads}
-        compiled = _core().import_model(io.BytesIO(self._blob), "CPU", config)
-        return [_Session(compiled, self._blob, config) for _ in range(count)]
+        compiled = self._core.import_model(io.BytesIO(self._blob), "CPU", config)
+        return [_Session(self._core, compiled, self._blob, config) for _ in range(count)]
 
 
 def lay_out_int8(proto: onnx.ModelProto) -> None:
