@@ -1,5 +1,6 @@
 """What users name as a source."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -100,3 +101,21 @@ def test_images_are_read_only_a_little_ahead(tmp_path):
 
     assert len(next(read_batches(paths, 4))) == 4
     assert 1000 - len(list(paths)) < 8 + helper_threads()
+
+
+def test_a_folder_gives_whatever_the_detector_reads_and_counts_the_rest(tmp_path, caplog):
+    kinds = {"a.gif": "GIF", "b.pgm": "PPM", "c.JFIF": "JPEG", "d.avif": "AVIF", "e": "PNG"}
+    kinds |= {"f.jpg_large": "JPEG"}
+    for name, kind in (kinds | {"g.nef": "TIFF", ".h.jpg": "JPEG"}).items():
+        Image.new("L", (4, 4)).save(tmp_path / name, kind)
+    for name in "a.txt", "b.txt", "c.heic":
+        (tmp_path / name).write_text("P1 is a name\n")
+    (tmp_path / "elsewhere").symlink_to(tmp_path)
+    os.mkfifo(tmp_path / "pipe")
+
+    found = [file.path for file in find_sources(tmp_path)]
+
+    assert [path.name for path in found] == list(kinds)
+    assert [frame.error for frame in next(read_batches(found, 9))] == [None] * 6
+    counts = "2 .txt, 1 hidden, 1 linked folder, 1 .heic, 1 .nef, 1 without a suffix"
+    assert caplog.messages == [f"{tmp_path}: found 6 to read, and passed over 7 ({counts})."]

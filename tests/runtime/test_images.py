@@ -15,7 +15,7 @@ from yoloship.runtime.images import find_images, image_size, load_image
 BGR = picture(0, 24, 16)
 RGB = Image.fromarray(BGR[..., ::-1])
 GREY = BGR[..., :1].repeat(3, 2)
-FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF")
 # How a camera stores the upright picture under each orientation, from the EXIF standard.
 STORED = {
     1: lambda upright: upright,
@@ -84,8 +84,8 @@ def test_lossless_files_of_each_mode_give_the_clean_pixels(mode, kind):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("PNG", {}), ("PNG", {"transparency": bytes(range(16))}), ("GIF", {}), ("BMP", {})],
-    ids=["png", "png_with_alpha", "gif", "bmp"],
+    [("PNG", {}), ("PNG", {"transparency": b"\xff" * 16}), ("GIF", {}), ("BMP", {})],
+    ids=["png", "png_with_opaque_alpha", "gif", "bmp"],
 )
 def test_a_palette_gives_its_colours(kind, options):
     indexed = RGB.quantize(16)

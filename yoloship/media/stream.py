@@ -76,7 +76,8 @@ def _file_batches(files: list[File], detector: Detector) -> Generator[list[Frame
         if is_video:
             yield from ahead(_videos(list(group), size), BATCHES_AHEAD)
         else:
-            yield from read_batches((file.path for file in group), size, detector.threads)
+            paths = (file.path for file in group)
+            yield from read_batches(paths, size, detector.threads, detector.depth)
 
 
 def _videos(files: list[File], size: int) -> Generator[list[Frame], None, None]:

@@ -15,8 +15,9 @@ from yoloship.artefact.options import ModelOptions
 from yoloship.errors import YoloshipError
 from yoloship.files import PathLike
 from yoloship.runtime.backends import open_runner
+from yoloship.runtime.depth import DepthOption, parse_depth
 from yoloship.runtime.detections import Detections, Settings
-from yoloship.runtime.images import CpuImage, GpuImage
+from yoloship.runtime.images import CpuImage, GpuImage, is_on_gpu, load_image
 from yoloship.runtime.probe import check_probe
 from yoloship.runtime.runner import Runner, RunOptions
 from yoloship.threads import Turns, on_streams
@@ -30,7 +31,8 @@ class Detector:
     It is safe to call from any thread. `device` is auto, cpu, cuda or cuda:N: one that is named is
     used, or this fails. So is a `backend`; `auto` takes the fastest. `precision` is fp16 for
     weights on a GPU, or bf16 for an FP32 model on a CPU that has it. `threads` limits the CPU
-    threads, OpenCV's too. The other arguments say what a file does not; see `ModelOptions`.
+    threads, OpenCV's too. `depth` scales 16-bit images: bits (12), "BLACK:WHITE" or "stretch".
+    The other arguments say what a model's file does not; see `ModelOptions`.
     """
 
     def __init__(
@@ -41,12 +43,14 @@ class Detector:
         backend: str = "auto",
         precision: Precision | None = None,
         threads: int | None = None,
+        depth: DepthOption = None,
         size: Size | None = None,
         cfg: PathLike | None = None,
         names: PathLike | None = None,
         anchors: PathLike | None = None,
         manifest: PathLike | None = None,
     ) -> None:
+        self.depth = parse_depth(depth)
         options = ModelOptions(size, cfg, names, anchors, manifest)
         runner = open_runner(model, RunOptions(backend, device, precision, threads), options)
         if threads and threads < cv2.getNumThreads():
@@ -91,7 +95,7 @@ class Detector:
 
         def detect_from(start: int) -> list[Detections]:
             with self._turns.locks[self._turns.pick()]:
-                return self._open().detect(images[start : start + step], settings)
+                return self._open().detect(self._at_depth(images[start : start + step]), settings)
 
         return list(
             chain.from_iterable(on_streams(detect_from, range(0, len(images), step), streams))
@@ -100,7 +104,7 @@ class Detector:
     def time_stages(self, images: Sequence[Any], settings: Settings) -> dict[str, float]:
         """Seconds that each stage takes on one batch, waiting for the device after each."""
         with self._turns.locks[self._turns.pick()]:
-            return self._open().time_stages(images, settings)
+            return self._open().time_stages(self._at_depth(images), settings)
 
     def close(self) -> None:
         """Free the model and its GPU memory."""
@@ -118,6 +122,12 @@ class Detector:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         self.close()
+
+    def _at_depth(self, images: Sequence[Any]) -> Sequence[Any]:
+        """Runners decode files themselves, but only by the default rule."""
+        if self.depth is None:
+            return images
+        return [each if is_on_gpu(each) else load_image(each, self.depth) for each in images]
 
     def _open(self) -> Runner:
         if self._runner is None:

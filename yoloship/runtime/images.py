@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,11 +16,16 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from yoloship.errors import ImageError
 from yoloship.files import PathLike
+from yoloship.runtime.deep_images import is_deep, to_shallow
+from yoloship.runtime.depth import Depth
 
 MAX_PIXELS = 150_000_000
 IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
+# Read as well, but neither written nor looked for in datasets.
+RARER_SUFFIXES = frozenset({".avif", ".gif", ".jfif", ".jpe", ".pbm", ".pgm", ".pnm", ".ppm"})
 # Named, because some other Pillow plugins hand the file to an external program.
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+_FORMATS: tuple[str, ...] = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+_FORMATS += ("AVIF",) if find_spec("PIL._avif") else ()  # Pillow's wheels have it from 11.3
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 # Pillow's `exif_transpose` also rewrites the EXIF block, and fails on any odd tag in it.
 _TO_UPRIGHT = {
@@ -56,13 +62,17 @@ def is_on_gpu(image: object) -> bool:
     return hasattr(image, "__cuda_array_interface__")
 
 
-def load_image(source: CpuImage) -> Pixels:
-    """Return the BGR pixels of a path, encoded bytes, a PIL image, or a BGR, BGRA or grey array."""
+def load_image(source: CpuImage, depth: Depth = None) -> Pixels:
+    """Return the BGR pixels of a path, encoded bytes, a PIL image, or a BGR, BGRA or grey array.
+
+    Transparent pixels are blended onto white, but an array's fourth channel is ignored. `depth`,
+    from `parse_depth`, scales 16-bit files in place of what they declare.
+    """
     if isinstance(source, np.ndarray):
         return _array_pixels(source)
     if isinstance(source, Image.Image):
         with _explained("PIL image"):
-            return _upright_pixels(_within_limit(source))
+            return _upright_pixels(_within_limit(source), depth)
     if is_on_gpu(source):
         raise ImageError("The image is on a GPU, but this detector runs on the CPU.")
     if isinstance(source, bytearray | memoryview):
@@ -76,7 +86,7 @@ def load_image(source: CpuImage) -> Pixels:
         if image.format in ("JPEG", "MPO") and image.mode == "RGB" and _orientation(image) == 1:
             with suppress(ValueError):  # any flaw in the file is for Pillow to judge
                 return _jpeg_pixels(image)
-        return _upright_pixels(image)
+        return _upright_pixels(image, depth)
 
 
 def image_size(source: PathLike | bytes) -> tuple[int, int]:
@@ -160,17 +170,28 @@ def _jpeg_pixels(image: Any) -> Pixels:
     return np.asarray(simplejpeg.decode_jpeg(content, "BGR", strict=True), np.uint8)
 
 
-def _upright_pixels(image: Image.Image) -> Pixels:
+def _upright_pixels(stored: Image.Image, depth: Depth) -> Pixels:
+    image = to_shallow(stored, depth) if is_deep(stored) else stored
     image.load()
-    # These formats hold at most 16 bits, though Pillow may widen them to 32.
-    deep = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
-    if (turn := _TO_UPRIGHT.get(_orientation(image))) is not None:
+    if (turn := _TO_UPRIGHT.get(_orientation(stored))) is not None:
         image = image.transpose(turn)
-    if deep:  # Pillow's own conversion clips at 255 instead of scaling
-        return _array_pixels((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode in ("I", "F"):
         raise ValueError("32-bit pixels have no known range; convert the image to 8 or 16 bits")
-    if image.mode != "RGB":
-        image = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
+    if image.has_transparency_data and not _has_unused_alpha(stored):
+        image = _on_white(image)
+    elif image.mode != "RGB":
+        image = image.convert("RGB")
     pixels = np.frombuffer(image.tobytes("raw", "BGR"), np.uint8)
     return pixels.reshape(image.height, image.width, 3)
+
+
+def _has_unused_alpha(image: Image.Image) -> bool:
+    """Screenshots in BMP leave the fourth byte at zero, and viewers show them as opaque."""
+    return image.format == "BMP" and image.mode == "RGBA" and not image.getbbox(alpha_only=True)
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    layer = image if image.mode == "RGBA" else image.convert("RGBA")
+    blended = Image.new("RGB", image.size, "white")
+    blended.paste(layer, mask=layer)
+    return blended

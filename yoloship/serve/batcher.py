@@ -99,7 +99,7 @@ class Batcher:
         try:
             size = image_size(job.image) if encoded else job.image.shape[1::-1]
             job.pixels = self._budget.take(*size)
-            job.image = load_image(job.image)
+            job.image = load_image(job.image, self.detector.depth)
         except RefusalError as error:
             return RefusalError(error.status, str(error))
         except ImageError as error:

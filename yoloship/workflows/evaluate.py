@@ -45,9 +45,12 @@ def evaluate(
             ),
         )
         data_class = match_classes(detector.names, labelled.names)
-        return score(
-            labelled, detect_files(detector, labelled.paths, settings, detector.threads), data_class
+        found = (
+            detect_files(detector, labelled.paths, settings, detector.threads)
+            if detector.depth is None
+            else (detector.detect([path], settings)[0] for path in labelled.paths)
         )
+        return score(labelled, found, data_class)
 
 
 eval = evaluate
