@@ -37,6 +37,7 @@ def difference(a, b):
     [
         *((f"clip.{suffix}", {}) for suffix in ("mp4", "mov", "mkv", "ts", "flv", "h264")),
         ("clip.avi", {"codec": "mpeg4", "options": {}}),
+        ("b-frames.avi", {"codec": "mpeg4", "options": {"bf": "2"}}),
         ("clip.webm", {"codec": "libvpx-vp9", "options": {"deadline": "realtime"}}),
         ("vidéo 100%d: 猫.mp4", {}),
     ],

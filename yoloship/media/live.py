@@ -143,11 +143,11 @@ class _Feed:
             return str(error).removeprefix(f"{self.name}: ").removesuffix(".")
 
     def _follow(self, container: InputContainer) -> str | None:
-        decoder = Decoder(container, self.name)
+        self._recorded = bool(container.duration) and (container.size or 0) > 0
+        decoder = Decoder(container, self.name, live=not self._recorded)
         # Each further thread delays every picture by one frame.
         large = decoder.codec.width * decoder.codec.height > ONE_THREAD_PIXELS
         decoder.codec.thread_type = "AUTO" if large else "SLICE"
-        self._recorded = bool(container.duration) and (container.size or 0) > 0
         stamped = not container.format.flags & av.format.Flags.no_timestamps.value
         shift: float | None = None  # from this connection's timestamps to our times
         slack = float("inf") if self._recorded else CLOCK_SLACK

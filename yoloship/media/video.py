@@ -13,6 +13,7 @@ from av.video.reformatter import VideoReformatter
 
 from yoloship.errors import ImageError
 from yoloship.media.frames import Frame
+from yoloship.media.reordering import Reordering
 from yoloship.runtime.images import MAX_PIXELS, Pixels
 
 # FFmpeg goes by content, so a "video" could be a playlist that makes it open other files or hosts.
@@ -53,7 +54,7 @@ def start_seconds(container: InputContainer) -> float:
 class Decoder:
     """The main video stream of an open container. Damaged packets are noted and passed over."""
 
-    def __init__(self, container: InputContainer, name: str) -> None:
+    def __init__(self, container: InputContainer, name: str, live: bool = False) -> None:
         cover = av.stream.Disposition.attached_pic
         streams = [each for each in container.streams.video if not each.disposition & cover]
         if not streams:
@@ -69,9 +70,14 @@ class Decoder:
         self._pixel_aspect = float(self.stream.sample_aspect_ratio or 1)
         self._orientation: tuple[bool, bool, bool] | None = None
         self._reformatter = VideoReformatter()
+        self._lacks_display_times = container.format.name == "avi"
+        # Waiting for a frame that was lost would delay a live source.
+        self._reordering = None if live else Reordering()
 
     def decode(self, packet: av.Packet) -> list[av.VideoFrame]:
         """Give it the packets of every stream, since a file's stated length covers them all."""
+        if self._lacks_display_times and packet.stream is self.stream:
+            packet.pts = packet.dts  # FFmpeg's guess starts a frame late
         if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
             self._end = max(self._end, float((stamp + (packet.duration or 0)) * packet.time_base))
         if packet.stream is not self.stream:
@@ -80,9 +86,9 @@ class Decoder:
             frames = self.stream.decode(packet)
         except av.FFmpegError:
             self._damaged += 1
-            return []
+            frames = []
         self._damaged += sum(frame.is_corrupt for frame in frames)
-        return frames
+        return self._reordering.retimed(packet, frames) if self._reordering else frames
 
     def fault(self) -> str | None:
         """What was wrong with a file, once all of it has been read."""
