@@ -15,6 +15,8 @@ MAX_CLASS_ENTRIES = 1000  # in `classes` or `class_conf`
 MAX_JSON_BYTES = 65_536  # of an inference request, apart from its tensor data
 MAX_HEADER_BYTES = 65_536  # checked after each read from the socket
 BODY_SECONDS = 60.0  # for a whole body to arrive
+IDLE_SECONDS = 10.0  # for a request's headers to arrive, and for a reply to go unread
+SHARE_OF_OPEN_FILES = 0.75  # of the process's limit, that connections may take
 QUEUED_BODIES = 8  # all held bodies together may be this many of the largest
 DECODED_IMAGES = 2  # and all decoded images together, this many of the largest
 
