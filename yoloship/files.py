@@ -1,18 +1,25 @@
-"""Atomic writes, text reads and content hashes."""
+"""Atomic writes, locks, text reads and content hashes."""
 
 import errno
 import hashlib
 import os
+import platform
+import re
 import stat
+import sys
+import time
 import uuid
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, lru_cache
 from pathlib import Path
 
 from yoloship.errors import YoloshipError
 
 PathLike = str | os.PathLike[str]
 PARTIAL = ".partial"  # marks a file that is still being written
+ABANDONED_SECONDS = 24 * 3600  # without a write, if there is no telling whether its writer lives
+_PARTIAL_NAME = re.compile(r"\.[0-9a-f]{12}(?:-([0-9a-f]{8})-([0-9]{1,9}))?\.partial(?:\.[^.]*)?")
 
 
 def make_folder(folder: Path) -> None:
@@ -30,22 +37,98 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-@contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yield a temporary sibling of `path`, which replaces it only if the block succeeds."""
-    make_folder(path.parent)
+def _partial_beside(path: Path) -> Path:
+    """A new name that says who writes it, so that others can tell when it is abandoned."""
     # Same folder, so that the rename is atomic; same suffix, since readers dispatch on it.
-    temporary = path.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL}{path.suffix}")
+    writer = f"{_machine()}-{os.getpid()}"
+    return path.with_name(f".{uuid.uuid4().hex[:12]}-{writer}{PARTIAL}{path.suffix}")
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Delete the partial files that killed processes left in it."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if not (name := _PARTIAL_NAME.fullmatch(entry.name)):
+                continue
+            import psutil
+
+            with suppress(OSError):
+                if name[1] == _machine():
+                    abandoned = not psutil.pid_exists(int(name[2]))
+                else:
+                    abandoned = time.time() - entry.stat().st_mtime > ABANDONED_SECONDS
+                if abandoned:
+                    Path(entry).unlink()
+
+
+_remove_abandoned_once = lru_cache(maxsize=4096)(remove_abandoned)
+
+
+@cache
+def _machine() -> str:
+    """Tells apart the hosts and containers that share a folder but not their process ids."""
+    identity = platform.node()
+    with suppress(OSError):
+        identity += str(Path("/proc/self/ns/pid").readlink())
+    return hashlib.sha256(os.fsencode(identity)).hexdigest()[:8]
+
+
+@contextmanager
+def locked(path: Path, refusal: str) -> Iterator[None]:
+    """Hold a lock file, or refuse at once. The lock dies with its process."""
+    make_folder(path.parent)
+    with path.open("ab") as file:
+        try:
+            _lock(file.fileno())
+            if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                raise BlockingIOError  # its last holder removed it meanwhile
+        except (BlockingIOError, PermissionError, FileNotFoundError):
+            raise YoloshipError(refusal) from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows removes no open file
+                path.unlink()
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        return
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # some network file systems have no locks, and must stay usable
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """Yield a temporary sibling of `path`, which is deleted unless the block renames it."""
+    make_folder(path.parent)
+    _remove_abandoned_once(path.parent)
+    temporary = _partial_beside(path)
     try:
         yield temporary
-        flush_to_disk(temporary)
-        temporary.replace(path)
     except OSError as error:
         if error.filename in (None, str(temporary)):
             error.filename, error.filename2 = str(path), None
         raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a temporary sibling of `path`, which replaces it only if the block succeeds."""
+    with scratch_beside(path) as temporary:
+        yield temporary
+        flush_to_disk(temporary)
+        temporary.replace(path)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

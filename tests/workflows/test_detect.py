@@ -359,3 +359,11 @@ for result in detect_each(*sys.argv[1:3], out=sys.argv[3], save=formats, max_det
     # The MP4 index takes some 100 bytes a frame; keeping results would take ten times that.
     assert last - warm < 8000 * 400
     assert len((tmp_path / "out/detections.jsonl").read_text().splitlines()) == 10_000
+
+
+def test_a_folder_of_pictures_from_the_web_is_read_whole(run, shared):
+    code, out, err = run(shared / "cases/pictures", "--json", "--out", "out")
+
+    assert (code, len(rows(out))) == (0, 4)
+    assert "passed over 1 (1 .docx)" in err
+    assert saved() == {"browser.jpg", "frame.jpg", "plain.jpg", "web.jpg", "detections.jsonl"}

@@ -2,7 +2,7 @@ import logging
 import signal
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -95,9 +95,16 @@ def _print_counts(result: "Result") -> None:
 
 @contextmanager
 def _terminate_as_interrupt() -> Iterator[None]:
-    """`docker stop` and systemd end a recording as Ctrl-C does."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    """`docker stop`, systemd and a closed terminal end a recording as Ctrl-C does."""
+
+    def hang_up(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_IGN)  # the shell and the terminal each send one
+        raise KeyboardInterrupt
+
+    with ExitStack() as handlers:
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        handlers.callback(signal.signal, signal.SIGTERM, previous)
+        # `nohup` has it ignored, and Windows has none.
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            handlers.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, hang_up))
         yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

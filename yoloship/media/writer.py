@@ -1,8 +1,10 @@
 """Write pictures as H.264 in MP4, each at its own time, with the sound of their source."""
 
 import logging
+import os
+import struct
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,13 @@ LIVE_TICK, LIVE_RATE = Fraction(1, 90_000), 25
 ENCODER, QUALITY = "libx264", {"preset": "veryfast", "crf": "21"}
 BT601, BT709 = 6, 1  # FFmpeg's codes
 SOUND_RATE = 48_000
+# Fragments keep the index of an endless recording out of memory. One reaches the file each second
+# (in microseconds), and all before it plays even if the recording is never closed.
+FRAGMENTED = {
+    "movflags": "frag_keyframe+delay_moov",
+    "frag_duration": "1000000",
+    "flush_packets": "1",
+}
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +76,9 @@ class VideoWriter:
             raise self._explained(error) from None
 
     def _start(self, width: int, height: int) -> OutputContainer:
-        # Fragments keep the index of an endless recording out of memory.
-        options = {"movflags": "faststart" if self._source else "frag_keyframe+delay_moov"}
+        options = {"movflags": "faststart"} if self._source else dict(FRAGMENTED)
+        if not self._source:
+            self._stack.callback(_keep_whole_fragments, self._path)
         output = av.open(f"file:{self._path}", "w", "mp4", container_options=options)
         self._stack.enter_context(output)
         source = self._stack.enter_context(open_file(self._source)) if self._source else None
@@ -155,6 +165,23 @@ class _Sound:
         elif packet.pts is not None:
             packet.stream = self._track
             self._output.mux(packet)
+
+
+def _keep_whole_fragments(path: Path) -> None:
+    """Cut off what a full disk left of the last one. A file with none is no video, and goes."""
+    with suppress(FileNotFoundError):
+        with path.open("r+b") as file:
+            size, end, whole = file.seek(0, os.SEEK_END), 0, 0
+            while end + 8 <= size:
+                file.seek(end)
+                length, kind = struct.unpack(">I4s", file.read(8))
+                if length < 8 or (end := end + length) > size:
+                    break
+                if kind in (b"mdat", b"mfra"):  # a fragment's pictures, and the closing index
+                    whole = end
+            file.truncate(whole)
+        if not whole:
+            path.unlink()
 
 
 def _fraction(value: Any) -> Fraction:

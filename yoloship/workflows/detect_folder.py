@@ -1,23 +1,28 @@
 """The folder that `detect` writes: distinct names, and no overwriting of what it did not write."""
 
 import json
+import logging
 import os
 import re
-import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from itertools import count, takewhile
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from yoloship.errors import YoloshipError
-from yoloship.files import staged, write_atomically
+from yoloship.files import locked, remove_abandoned, staged
 from yoloship.media.sources import File, Source
 from yoloship.runtime.images import IMAGE_SUFFIXES
+from yoloship.workflows.detect_ledger import Ledger
 
-LEDGER_NAME = ".yoloship-outputs"
-LEDGER_HEADER = '{"format_version": 1}'
+JSONL_NAME, COCO_NAME = "detections.jsonl", "coco.json"
+CLASSES_NAME, LABELS = "classes.txt", "labels"
+LOCK_NAME = ".yoloship-lock"
 _NOT_OURS = "was edited, recorded live or not written by detect"
+
+log = logging.getLogger(__name__)
 
 
 class Names(NamedTuple):
@@ -72,24 +77,28 @@ def name_sources(sources: Sequence[Source]) -> dict[str, Names]:
 
 
 class OutputFolder:
-    """Lists each file that it writes, with its size and time, in a hidden ledger.
+    """Lists each file that it writes, with its size, time and input, in a hidden ledger.
 
-    So a second run replaces the first one's files, but never a photo, a label that someone has
-    since corrected, or a live recording, which cannot be made again and so is not listed.
+    So a second run replaces the first one's files of the same input, but never another input's, a
+    photo, a label that someone has since corrected, or a live recording, which cannot be made
+    again and so is not listed.
     """
 
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_dir():
             raise YoloshipError(f"{path} is a file, but --out takes a folder.")
         self.path, self._resolved = path, path.resolve()
-        self._ledger = path / LEDGER_NAME
-        self._earlier = self._read_ledger()
+        self.files_finished = False  # every source that is a file was read as far as was asked
+        # Label files of earlier runs: those that this one will write again, and the others.
+        self.own_labels: list[str] = []
+        self.other_labels: list[str] = []
+        self._ledger = Ledger(path)
         self._repeatable = False
-        self._lock = threading.Lock()
+        self._way_to = cache(self._find_way_to)
 
     def without_own_files(self, sources: Sequence[Source]) -> list[Source]:
         """Drop the drawings of earlier runs that were found by searching a folder above them."""
-        if not self._earlier:
+        if not self._ledger.stamps:
             return list(sources)
         folders = {source.folder for source in sources if isinstance(source, File)}
         above = {folder for folder in folders if folder.resolve() in self._resolved.parents}
@@ -97,24 +106,43 @@ class OutputFolder:
             source
             for source in sources
             if not (isinstance(source, File) and source.folder in above)
-            or self._name_of(source.path) not in self._earlier
+            or self._name_of(source.path) not in self._ledger.stamps
         ]
 
-    def claim(self, names: Iterable[str], sources: Sequence[Source]) -> None:
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other runs out."""
+        refusal = f"Another detect is writing to {self.path}. Wait, or give --out another folder."
+        with locked(self.path / LOCK_NAME, refusal):
+            remove_abandoned(self.path)
+            self._ledger = Ledger(self.path)  # another run may have ended since it was read
+            yield
+
+    def check(self, targets: Collection[str], sources: Sequence[Names]) -> None:
         """Refuse, before any work, unless each of these files may be written."""
-        inputs = {_identity(source.path) for source in sources if isinstance(source, File)}
-        for name in names:
+        files = [names.source for names in sources if isinstance(names.source, File)]
+        inputs = {_identity(file.path) for file in files}
+        for name in targets:
             if (identity := _identity(target := self.path / name)) is None:
                 continue
-            if identity in inputs or self._earlier.get(name) != _stamp(target):
+            if identity in inputs or not self._ledger.is_as_written(name):
                 why = "is an input" if identity in inputs else _NOT_OURS
                 raise YoloshipError(
                     f"{target} would be overwritten, and {why}. Give --out another folder."
                 )
-        self._repeatable = all(isinstance(source, File) for source in sources)
-        entries = [json.dumps([name, *stamp]) for name, stamp in self._earlier.items()]
-        write_atomically(self._ledger, "\n".join([LEDGER_HEADER, *entries, ""]).encode())
-        self._earlier.clear()
+        self._forget_deleted_results()
+        self._check_names_are_free(sources)
+        for name in self._ledger.stamps:
+            if name.startswith(f"{LABELS}/") and name.endswith(".txt"):
+                (self.own_labels if name in targets else self.other_labels).append(name)
+
+    def claim(self, sources: Sequence[Names]) -> None:
+        """Note which input each name stands for."""
+        self._repeatable = all(isinstance(names.source, File) for names in sources)
+        for names in sources:
+            if isinstance(names.source, File):
+                self._ledger.inputs[names.stem] = self._input_of(names.source.path)
+        self._ledger.rewrite()
 
     @contextmanager
     def staged(self, name: str) -> Iterator[Path]:
@@ -123,33 +151,55 @@ class OutputFolder:
         self.record(name)
 
     def record(self, name: str) -> None:
-        if not self._repeatable:
-            return
-        with self._lock, self._ledger.open("a", encoding="ascii") as ledger:
-            print(json.dumps([name, *_stamp(self.path / name)]), file=ledger)
+        if self._repeatable:
+            self._ledger.add(name)
+
+    def report_kept(self, name: str) -> None:
+        log.info("%s keeps its earlier results, since this run did not finish.", self.path / name)
+
+    def _forget_deleted_results(self) -> None:
+        ledger = self._ledger
+        ledger.stamps = {n: stamp for n, stamp in ledger.stamps.items() if (self.path / n).exists()}
+        if not ledger.inputs and ledger.is_as_written(JSONL_NAME):  # 0.1.0 listed no inputs
+            with (self.path / JSONL_NAME).open("rb") as lines:
+                sources = {row["saved_as"]: row["source"] for row in map(json.loads, lines)}
+            ledger.inputs = {stem: self._input_of(Path(path)) for stem, path in sources.items()}
+        if not ledger.stamps.keys() & {JSONL_NAME, COCO_NAME}:
+            stems = {name.rpartition(".")[0] for name in ledger.stamps}
+            labels = {s.removeprefix(f"{LABELS}/") for s in stems if s.startswith(f"{LABELS}/")}
+            stems |= labels | {label.rpartition("/")[0] for label in labels}
+            ledger.inputs = {stem: path for stem, path in ledger.inputs.items() if stem in stems}
+
+    def _check_names_are_free(self, sources: Sequence[Names]) -> None:
+        earlier = {stem.casefold(): path for stem, path in self._ledger.inputs.items()}
+        # A video's labels get a folder, which pictures of another run may have too.
+        in_folder = {stem.rpartition("/")[0]: path for stem, path in earlier.items()}
+        videos = {stem: path for stem, path in earlier.items() if File(Path(path), Path()).is_video}
+        for names in sources if earlier else ():
+            stem, source = names.stem.casefold(), names.source
+            own = self._input_of(source.path) if isinstance(source, File) else None
+            beside = videos.get(stem.rpartition("/")[0]) if names.is_still else in_folder.get(stem)
+            if (other := earlier.get(stem, beside or own)) != own:
+                raise YoloshipError(
+                    f"{source} would be saved as '{names.stem}', but {self.path} holds the results "
+                    f"of {os.path.normpath(self._resolved / str(other))} under that name. "
+                    "Give --out another folder."
+                )
+
+    def _input_of(self, path: Path) -> str:
+        return f"{self._way_to(path.parent)}/{path.name}"
+
+    def _find_way_to(self, folder: Path) -> str:
+        """Relative, so that a project may move with its inputs and results."""
+        try:
+            return Path(os.path.relpath(folder.resolve(), self._resolved)).as_posix()
+        except ValueError:  # it is on another of Windows' drives
+            return folder.resolve().as_posix()
 
     def _name_of(self, path: Path) -> str | None:
         resolved = path.resolve()
         inside = resolved.is_relative_to(self._resolved)
         return resolved.relative_to(self._resolved).as_posix() if inside else None
-
-    def _read_ledger(self) -> dict[str, tuple[int, ...]]:
-        """A line that cannot be read, as after a power cut, only means that its file is kept."""
-        stamps: dict[str, tuple[int, ...]] = {}
-        if self._ledger.is_file():
-            with self._ledger.open(encoding="ascii", errors="replace") as ledger:
-                for line in ledger if ledger.readline().strip() == LEDGER_HEADER else ():
-                    try:
-                        name, *stamp = json.loads(line)
-                        stamps[name] = tuple(stamp)
-                    except (ValueError, TypeError):
-                        continue
-        return stamps
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 def _identity(path: Path) -> tuple[int, int] | None:

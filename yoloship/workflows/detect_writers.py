@@ -1,27 +1,29 @@
 """The files that `detect` can save. Each writer is a context that yields a function of a result."""
 
-import json
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from yoloship.extras import explain_missing_extras
+from yoloship.files import flush_to_disk, scratch_beside
 from yoloship.media.draw import annotate, draw, save_picture
 from yoloship.media.sources import File
 from yoloship.media.stream import Result
 from yoloship.runtime.detections import Detections
 from yoloship.runtime.images import Pixels
 from yoloship.threads import Backlog, helper_threads
-from yoloship.workflows.detect_folder import Names, OutputFolder
-
-JSONL_NAME, COCO_NAME, CLASSES_NAME = "detections.jsonl", "coco.json", "classes.txt"
-
-Write = Callable[[Result, Detections, Names], None]
+from yoloship.workflows.detect_folder import (
+    CLASSES_NAME,
+    COCO_NAME,
+    JSONL_NAME,
+    LABELS,
+    Names,
+    OutputFolder,
+)
+from yoloship.workflows.detect_lists import Write, coco, coco_would_mislabel, json_lines
 
 
 class Format(NamedTuple):
@@ -29,49 +31,8 @@ class Format(NamedTuple):
     open: Callable[[OutputFolder, Sequence[str]], AbstractContextManager[Write]]
     # The files that it may write, or replace, for one source.
     targets: Callable[[OutputFolder, Names], list[str]]
-
-
-@contextmanager
-def _json_lines(folder: OutputFolder, _: Sequence[str]) -> Iterator[Write]:
-    with folder.staged(JSONL_NAME) as path, path.open("w", encoding="ascii") as file:
-
-        def write(result: Result, _: Detections, names: Names) -> None:
-            print(json.dumps({**result.to_dict(), "saved_as": names.stem}), file=file)
-
-        yield write
-
-
-@contextmanager
-def _coco(folder: OutputFolder, classes: Sequence[str]) -> Iterator[Write]:
-    """A whole dataset file, ids from 1. Annotations wait on disk until the images are listed."""
-    image_ids, box_ids = count(1), count(1)
-    with (
-        folder.staged(COCO_NAME) as path,
-        path.open("w", encoding="ascii") as file,
-        tempfile.TemporaryFile("w+", encoding="ascii", dir=folder.path) as boxes,
-    ):
-
-        def add(to: Any, entry: dict[str, Any]) -> None:
-            to.write((",\n" if entry["id"] > 1 else "\n") + json.dumps(entry))
-
-        def write(result: Result, found: Detections, names: Names) -> None:
-            image = {"id": next(image_ids), "file_name": names.plain, **result.position()}
-            add(file, image | {"width": found.width, "height": found.height})
-            for each in found.to_dict()["detections"]:
-                left, top, right, bottom = each["xyxy"]
-                width, height = round(right - left, 2), round(bottom - top, 2)
-                ids = {"id": next(box_ids), "image_id": image["id"]}
-                box = {"bbox": [left, top, width, height], "area": round(width * height, 2)}
-                label = {"category_id": each["class_id"] + 1, "score": each["score"], "iscrowd": 0}
-                add(boxes, ids | box | label)
-
-        categories = [{"id": index, "name": name} for index, name in enumerate(classes, 1)]
-        file.write(f'{{"info": {{}}, "categories": {json.dumps(categories)},\n"images": [')
-        yield write
-        file.write('],\n"annotations": [')
-        boxes.seek(0)
-        shutil.copyfileobj(boxes, file)
-        file.write("]}\n")
+    # Whether these classes, for these sources, would change what other inputs' results mean.
+    would_mislabel: Callable[[OutputFolder, Sequence[str], Sequence[Names]], bool] | None = None
 
 
 @contextmanager
@@ -87,19 +48,46 @@ def _yolo(folder: OutputFolder, classes: Sequence[str]) -> Iterator[Write]:
         rows = zip(found.class_id, np.hstack([(near + far) / 2, far - near]), strict=True)
         lines = ["{} {:.6f} {:.6f} {:.6f} {:.6f}".format(label, *box) for label, box in rows]
         frame = "" if names.is_still else f"/{result.index:06d}"
-        savers.add(save, f"labels/{names.stem}{frame}.txt", lines)
+        savers.add(save, f"{LABELS}/{names.stem}{frame}.txt", lines)
+        if result.index is not None and isinstance(names.source, File):
+            last_frames[names.stem] = result.index
 
-    save(CLASSES_NAME, [" ".join(name.split()) for name in classes])
+    last_frames: dict[str, int] = {}
+    # If this run were cut short, the labels that it had not reached would name the wrong classes.
+    for name in folder.own_labels if _has_other_classes(folder, classes) else ():
+        (folder.path / name).unlink(missing_ok=True)
+    save(CLASSES_NAME, _class_lines(classes))
     threads = helper_threads()
     with closing(Backlog(threads, 4 * threads)) as savers:  # each waits for the disk
         yield write
+    for stem, last in last_frames.items() if folder.files_finished else ():
+        for path in _frame_labels(folder, stem):
+            if int(path.stem) > last:  # an earlier run read further
+                path.unlink()
+
+
+def _class_lines(classes: Sequence[str]) -> list[str]:
+    return [" ".join(name.split()) for name in classes]
+
+
+def _frame_labels(folder: OutputFolder, stem: str) -> list[Path]:
+    return [path for path in (folder.path / LABELS / stem).glob("*.txt") if path.stem.isdecimal()]
+
+
+def _yolo_would_mislabel(folder: OutputFolder, classes: Sequence[str], _: Sequence[Names]) -> bool:
+    return bool(folder.other_labels) and _has_other_classes(folder, classes)
+
+
+def _has_other_classes(folder: OutputFolder, classes: Sequence[str]) -> bool:
+    path = folder.path / CLASSES_NAME
+    return path.exists() and path.read_text("utf-8").splitlines() != _class_lines(classes)
 
 
 def _yolo_targets(folder: OutputFolder, names: Names) -> list[str]:
     if names.is_still:
-        return [CLASSES_NAME, f"labels/{names.stem}.txt"]
-    frames = (folder.path / "labels" / names.stem).glob("[0-9]*.txt")
-    return [CLASSES_NAME, *(f"labels/{names.stem}/{path.name}" for path in frames)]
+        return [CLASSES_NAME, f"{LABELS}/{names.stem}.txt"]
+    frames = _frame_labels(folder, names.stem)
+    return [CLASSES_NAME, *(f"{LABELS}/{names.stem}/{path.name}" for path in frames)]
 
 
 @contextmanager
@@ -108,6 +96,7 @@ def _drawings(folder: OutputFolder, _: Sequence[str]) -> Iterator[Write]:
     with ExitStack() as stack:
         # Files come one after another; live sources take turns.
         current_file = stack.enter_context(ExitStack())
+        outlived: set[str] = set()  # videos after which another source began
         threads = helper_threads()
         painters = stack.enter_context(closing(Backlog(threads, threads)))
 
@@ -118,15 +107,28 @@ def _drawings(folder: OutputFolder, _: Sequence[str]) -> Iterator[Write]:
         def start(names: Names) -> Any:
             with explain_missing_extras():
                 from yoloship.media.writer import VideoWriter
-            current_file.close()
-            file = names.source.path if isinstance(names.source, File) else None
-            owner = current_file if file else stack
-            path = owner.enter_context(folder.staged(names.drawing))
-            owner.callback(videos.pop, names.stem, None)
-            return owner.enter_context(closing(VideoWriter(path, file)))
+            if not isinstance(names.source, File):
+                # It cannot be made again, so it has its name, and plays, from the start.
+                return stack.enter_context(closing(VideoWriter(folder.path / names.drawing)))
+            path = current_file.enter_context(drawn_video(names))
+            current_file.callback(videos.pop, names.stem, None)
+            return current_file.enter_context(closing(VideoWriter(path, names.source.path)))
+
+        @contextmanager
+        def drawn_video(names: Names) -> Iterator[Path]:
+            with scratch_beside(path := folder.path / names.drawing) as temporary:
+                yield temporary
+                if path.exists() and not (folder.files_finished or names.stem in outlived):
+                    return folder.report_kept(names.drawing)
+                flush_to_disk(temporary)
+                temporary.replace(path)
+            folder.record(names.drawing)
 
         def write(result: Result, found: Detections, names: Names) -> None:
             assert result.pixels is not None
+            if names.stem not in videos:
+                outlived.update(videos)
+                current_file.close()
             if names.is_still:
                 painters.add(paint, result.pixels, found, names.drawing)
                 return
@@ -139,7 +141,7 @@ def _drawings(folder: OutputFolder, _: Sequence[str]) -> Iterator[Write]:
 
 FORMATS = {
     "drawings": Format(_drawings, lambda _, names: [names.drawing]),
-    "jsonl": Format(_json_lines, lambda *_: [JSONL_NAME]),
-    "coco": Format(_coco, lambda *_: [COCO_NAME]),
-    "yolo": Format(_yolo, _yolo_targets),
+    "jsonl": Format(json_lines, lambda *_: [JSONL_NAME]),
+    "coco": Format(coco, lambda *_: [COCO_NAME], coco_would_mislabel),
+    "yolo": Format(_yolo, _yolo_targets, _yolo_would_mislabel),
 }

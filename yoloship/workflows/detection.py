@@ -44,7 +44,7 @@ def detect_each(
     """Yield a result, without pixels, for each image and frame; an error does not stop the rest.
 
     `out` receives the formats in `save`: drawings, jsonl, coco, yolo. Stopping early finishes the
-    files with the results so far. `model_options` go to `Detector`.
+    files with the results so far, but replaces no earlier run's. `model_options` go to `Detector`.
     """
     filters: dict[str, Any] = {"classes": classes, "class_conf": class_conf, "agnostic": agnostic}
     settings = Settings(conf, iou, max_detections=max_detections, **filters)
@@ -64,7 +64,7 @@ def detect_each(
         detector = stack.enter_context(Detector(model, **model_options))
         settings.floors(detector.manifest)  # a misspelt class fails before any source is opened
         if saver:
-            saver.start(backlog=detector.manifest.batch.max + 1)
+            saver.start(detector.names, backlog=detector.manifest.batch.max + 1)
             stack.callback(saver.close)
         results = stack.enter_context(closing(run(detector, inputs, settings)))
         warned = set()
@@ -75,3 +75,5 @@ def detect_each(
             if saver:
                 saver.add(result)
             yield replace(result, pixels=None)
+        if saver:
+            saver.finish()
