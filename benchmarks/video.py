@@ -53,7 +53,7 @@ def ways(
 
     def saved(*formats: str) -> None:
         saver = Saver(out, formats, find_sources(video))
-        saver.start(detector.manifest.batch.max + 1)
+        saver.start(detector.names, detector.manifest.batch.max + 1)
         with closing(saver):
             streamed(saver.add)
 

@@ -46,8 +46,8 @@ _MODEL_OPTIONS: dict[str, tuple[Any, Any, str]] = {
         "Scale 16-bit images by bits (12), by BLACK:WHITE, or each by its own range (stretch).",
     ),
 }
-_NOT_TAKEN = {("yoloship.cli.parity", "depth")}  # it compares networks on the same pixels
 OF_SOURCE = ("size", "cfg", "names", "anchors")
+OF_NETWORK = (*OF_SOURCE, "manifest", "device", "backend", "precision", "threads")
 
 
 def model_options(*names: str) -> Callable[[Any], Any]:
@@ -56,8 +56,6 @@ def model_options(*names: str) -> Callable[[Any], Any]:
     def extend(command: Any) -> Any:
         *parameters, _ = (own := signature(command)).parameters.values()
         for name in names or _MODEL_OPTIONS:
-            if (command.__module__, name) in _NOT_TAKEN:
-                continue
             kind, default, text = _MODEL_OPTIONS[name]
             option = Annotated[kind, Option(help=text)]  # type: ignore[valid-type]
             parameters.append(

@@ -8,7 +8,7 @@ from yoloship.cli import options
 UNCHECKED = 2
 
 
-@options.model_options()
+@options.model_options(*options.OF_NETWORK)
 def command(
     model: options.Model,
     artefacts: Annotated[

@@ -17,6 +17,7 @@ from yoloship.artefact.reader import artefact_kind
 from yoloship.errors import ModelError, YoloshipError
 from yoloship.extras import explain_missing_extras
 from yoloship.files import PathLike
+from yoloship.runtime.depth import parse_depth
 from yoloship.runtime.detections import Settings
 from yoloship.runtime.detector import Detector
 from yoloship.runtime.images import load_image
@@ -89,7 +90,8 @@ def bench(
     for name, count in (("runs", runs), ("batch", batch)):
         if count < 1:
             raise YoloshipError(f"{name} must be at least 1, not {count}.")
-    frame = structured_picture(DEFAULT_FRAME) if source is None else load_image(source)
+    depth = parse_depth(model_options.get("depth"))
+    frame = structured_picture(DEFAULT_FRAME) if source is None else load_image(source, depth)
     settings = Settings(conf)
     with _open(model, **model_options) as detector:
         if batch > (limit := detector.manifest.batch.max):
