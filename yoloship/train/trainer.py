@@ -15,9 +15,11 @@ from yoloship.artefact.manifest import Manifest
 from yoloship.errors import YoloshipError
 from yoloship.model.graph import Model
 from yoloship.model.network import Network
+from yoloship.model.passes.fuse import fold_batch_norm
+from yoloship.model.passes.unfuse import bare_convolutions, restore_batch_norm
 from yoloship.train.batches import Batch, network_input
 from yoloship.train.loss import DetectionLoss, LossSettings
-from yoloship.train.optimise import MovingAverage, Optimisers
+from yoloship.train.optimise import MovingAverage, Optimisers, floating_state
 from yoloship.train.processes import Team, compute_type
 from yoloship.train.recipe import Recipe, settled
 
@@ -62,7 +64,11 @@ def loss_settings(recipe: Recipe, manifest: Manifest) -> LossSettings:
 
 
 class Trainer:
-    """`recipe` is adapted; `frozen` names the nodes that stay as they are."""
+    """`recipe` is adapted; `frozen` names the nodes that stay as they are.
+
+    Convolutions with no batch norm, as in a fused model, borrow one while they train: nothing else
+    bounds their results, which would outgrow FP16. It is folded away in `averaged_model`.
+    """
 
     def __init__(
         self,
@@ -75,34 +81,48 @@ class Trainer:
         steps: int,
         frozen: Collection[str] = (),
     ) -> None:
-        self._model, self._team, self._per_epoch, self._steps = model, team, per_epoch, steps
-        self.network = Network(model).to(team.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        for node, layer in self.network.named_layers():
-            if node.name in frozen:
-                layer.requires_grad_(False).eval()
-        self._forward: nn.Module = self.network
-        if team.size > 1:
-            self._forward = DistributedDataParallel(self.network, broadcast_buffers=False)
+        self._given, self._recipe, self._team, self._frozen = model, recipe, team, frozen
+        self._batch, self._per_epoch, self._steps = batch, per_epoch, steps
+        # A cfg that came with no weights was never fused: it has no batch norm by design.
+        by_design = model.darknet is not None and not model.darknet.header
+        self._build(borrowed=() if by_design else set(bare_convolutions(model)).difference(frozen))
         self.loss = DetectionLoss(
             model.manifest.levels, loss_settings(recipe, model.manifest), team.average
         )
         # The published SGD rates are for a loss that is summed over the batch.
         self._loss_scale = batch if recipe.normalise == "level" and recipe.loss != "yolov3" else 1
         self._max_norm = MAX_GRADIENT_NORM[recipe.normalise] * self._loss_scale
-        self.optimisers = Optimisers(self.network, recipe, batch, per_epoch, steps)
-        self.average = MovingAverage(self.network, settled(recipe.ema_decay))
         self.dtype = compute_type(recipe.precision, team.device)
         self._scaler = torch.amp.GradScaler(
             team.device.type, FIRST_LOSS_SCALE, enabled=self.dtype == torch.float16
         )
-        self._parameters = [p for p in self.network.parameters() if p.requires_grad]
-        self._statistics = [value for value in self.network.buffers() if value.is_floating_point()]
-        self._sound_statistics = [value.clone() for value in self._statistics]
         self.step = self.pending = self._failures = 0  # pending: batches not yet applied
         self.lr = 0.0
 
+    def _build(self, borrowed: Collection[str]) -> None:
+        """Make the network, with batch norm after these convolutions, and all that refers to it."""
+        team, recipe = self._team, self._recipe
+        self._borrowed, self._model = borrowed, restore_batch_norm(self._given, borrowed)
+        self.network = Network(self._model).train()
+        self.network.to(team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for node, layer in self.network.named_layers():
+            if node.name in self._frozen:
+                layer.requires_grad_(False).eval()
+        self._forward: nn.Module = self.network
+        if team.size > 1:
+            self._forward = DistributedDataParallel(self.network, broadcast_buffers=False)
+        self.optimisers = Optimisers(
+            self.network, recipe, self._batch, self._per_epoch, self._steps
+        )
+        self.average = MovingAverage(self.network, settled(recipe.ema_decay))
+        self._parameters = [p for p in self.network.parameters() if p.requires_grad]
+        self._statistics = [value for value in self.network.buffers() if value.is_floating_point()]
+        self._sound_statistics = [value.clone() for value in self._statistics]
+
     def learn(self, batch: Batch) -> Tensor:
         """Train on one batch; returns its three loss terms, still on the device."""
+        if self._borrowed and not self.step:
+            self._fit_borrowed_norms(batch.images)
         self.pending += 1
         epoch_ends = (self.step + 1) % self._per_epoch == 0
         update = epoch_ends or self.pending >= self.optimisers.accumulation(self.step)
@@ -117,6 +137,31 @@ class Trainer:
             self._update()
         self.step += 1
         return terms.detach()
+
+    @torch.no_grad()
+    def _fit_borrowed_norms(self, images: Tensor) -> None:
+        """Set each so that, with this batch's statistics, it gives what the fused layer gave."""
+        norms = {
+            node.inputs[0]: layer
+            for node, layer in self.network.named_layers()
+            if node.name in self._borrowed and isinstance(layer, nn.BatchNorm2d)
+        }
+        for norm in norms.values():
+            norm.eval()
+        for name, result in self.network.trace(network_input(images, self._team.device)):
+            if name in norms:
+                norm = norms[name]
+                own_variance, own_mean = torch.var_mean(result, (0, 2, 3), correction=0)
+                mean = self._team.average(own_mean.clone())
+                variance = self._team.average(own_variance + (own_mean - mean).square())
+                norm.bias.add_(norm.weight * mean)
+                norm.weight.mul_((variance + norm.eps).sqrt())
+                norm.running_mean.copy_(mean)  # type: ignore[union-attr]
+                norm.running_var.copy_(variance)  # type: ignore[union-attr]
+        for norm in norms.values():
+            norm.train()
+        _copy(floating_state(self.average.network), floating_state(self.network))
+        _copy(self._sound_statistics, self._statistics)
 
     def _update(self) -> None:
         self.lr = self.optimisers.schedule(self.step)
@@ -159,12 +204,17 @@ class Trainer:
             network(network_input(batch, self._team.device))
 
     def averaged_model(self) -> Model:
-        return replace(self._model, weights=self.average.network.weights())
+        """It has the layers of the model that the trainer was given."""
+        model = replace(self._model, weights=self.average.network.weights())
+        return fold_batch_norm(model, self._borrowed) if self._borrowed else model
 
     def state(self) -> tuple[Counters, dict[str, np.ndarray]]:
         """With `averaged_model`, all that the next step depends on. No gradient may be pending."""
         tensors = {f"network/{key}": value for key, value in self.network.state_dict().items()}
         tensors |= {f"optimiser/{key}": value for key, value in self.optimisers.state().items()}
+        if self._borrowed:  # `averaged_model` has folded these
+            average = self.average.network.state_dict()
+            tensors |= {f"average/{key}": value for key, value in average.items()}
         counters = Counters(
             self.step, self.average.updates, self._failures, self._scaler.state_dict()
         )
@@ -177,6 +227,10 @@ class Trainer:
             found = {key: value for key, value in tensors.items() if key.startswith(prefix)}
             return {key.removeprefix(prefix): torch.tensor(value) for key, value in found.items()}
 
+        if average := under("average/"):
+            self.average.network.load_state_dict(average)
+        elif self._borrowed:  # a run of 0.1.0 goes on as it began
+            self._build(borrowed=())
         self.network.load_state_dict(under("network/"))
         _copy(self._sound_statistics, self._statistics)
         self.optimisers.restore(under("optimiser/"))

@@ -5,7 +5,7 @@ before and after every pass, and parity can compare the two models node by node.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -86,8 +86,10 @@ def prune(model: Model) -> Model:
     return replace(model, graph=graph, weights={key: model.weights[key] for key in keys})
 
 
-def fold_batch_norm(model: Model) -> Model:
+def fold_batch_norm(model: Model, only: Collection[str] | None = None) -> Model:
     def rule(view: _View, node: Node) -> _Linear | None:
+        if only is not None and node.name not in only:
+            return None
         if isinstance(node.op, ops.BatchNorm) and (conv := view.absorbable(node.inputs[0])):
             return conv.then(*view.norm_terms(node.name, node.op))
         return None
