@@ -44,8 +44,7 @@ class GraphSource:
         return CpuRunner(rounded_network(self._fused, precision))
 
     def trace(self, form: str, batch: Floats) -> Iterator[tuple[str, Floats]]:
-        build = rounded_network if form == "rounded" else TorchNetwork
-        return build(self._model if form == "reference" else self._fused).trace(batch)
+        return TorchNetwork(self._model if form == "reference" else self._fused).trace(batch)
 
     def constants(self) -> dict[str, Floats]:
         return self._fused.weights

@@ -7,6 +7,7 @@ from onnx import TensorProto, helper
 
 from yoloship.artefact.manifest import Precision
 from yoloship.artefact.records import Target
+from yoloship.export.onnx.half import FP16_MAX
 from yoloship.export.quantise.histogram import STEPS, Range
 
 FP8 = helper.tensor_dtype_to_np_dtype(TensorProto.FLOAT8E4M3FN)
@@ -32,18 +33,24 @@ def activation_grid(ranges: list[Range], precision: Precision, target: Target) -
     return _symmetric(reach / LARGEST_CODE[precision], precision, target)
 
 
-def quantise_weights(
+def weight_grid(
     weights: np.ndarray, precision: Precision, target: Target, min_scale: np.ndarray | float = 0
-) -> tuple[np.ndarray, Grid]:
-    """Codes, and a scale for each output channel."""
+) -> Grid:
+    """A scale for each output channel."""
     rows = np.moveaxis(weights, 1, -1).reshape(len(weights), -1)  # in the order that kernels read
     reach = np.abs(rows).max(axis=1)
     if target == "cpu" and weights.shape[1] > 1:
         # Without VNNI, x86 adds the products of two neighbours in 16 bits and saturates. Keeping
         # each pair's sum within 128 rules that out, at less cost than 7-bit weights.
         reach = np.maximum(reach, np.abs(rows[:, 1:] + rows[:, :-1]).max(axis=1))
-    largest = LARGEST_CODE[precision]
-    grid = _symmetric(np.maximum(reach / largest, min_scale), precision, target)
+    return _symmetric(np.maximum(reach / LARGEST_CODE[precision], min_scale), precision, target)
+
+
+def quantise_weights(
+    weights: np.ndarray, precision: Precision, target: Target, min_scale: np.ndarray | float = 0
+) -> tuple[np.ndarray, Grid]:
+    """Codes, and their `weight_grid`."""
+    largest, grid = LARGEST_CODE[precision], weight_grid(weights, precision, target, min_scale)
     codes = np.clip(weights / per_channel(grid.scale, weights), -largest, largest)
     if precision == "int8":
         kernels = codes.reshape(*codes.shape[:2], -1).astype(np.float64)
@@ -79,6 +86,7 @@ def _symmetric(scale: np.ndarray | float, precision: Precision, target: Target) 
 
 
 def _storable(scale: np.ndarray | float, target: Target) -> np.ndarray:
-    """For TensorRT the scales end up in FP16, so the codes are made with those very values."""
+    """For TensorRT the scales that fit end up in FP16, so the codes are made with those values."""
     floored = np.maximum(scale, MIN_SCALE[target])
-    return np.array(floored.astype(np.float16) if target == "tensorrt" else floored, np.float32)
+    halved = target == "tensorrt" and floored.max() <= FP16_MAX
+    return np.array(floored.astype(np.float16) if halved else floored, np.float32)

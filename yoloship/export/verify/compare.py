@@ -20,6 +20,9 @@ BEST_CELLS = 100
 SAME_BOX_IOU = np.float32(0.9)
 # A decoded coordinate is a stride times a raw value, so its errors are measured in coarse cells.
 COORDINATE_UNIT = 32
+# Logits lie well within this. A channel that reaches further has larger rounding errors everywhere,
+# also where it crosses zero; those few cells would set every limit, and fail a correct file.
+USUAL_REACH = 256
 # Relative, between two runs of one network: kernels vary with the count of cells and of images.
 DETECT_TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 5e-2}
 MIN_SCORE = 1e-20  # float32 still holds a product of two sigmoids precisely
@@ -60,12 +63,18 @@ def measure(found: Outputs, reference: Outputs, norm: Norm = "max") -> Errors:
     for ours, theirs in zip(found.images, reference.images, strict=True):
         table, expected = decode_all(ours, found.manifest), decode_all(theirs, reference.manifest)
         if found.manifest.layout == reference.manifest.layout == "heads":
-            raw += [relative_error(a, b, 1, norm) for a, b in zip(ours, theirs, strict=True)]
+            pairs = zip(ours, theirs, strict=True)
+            raw += [relative_error(a, b, channel_units(b), norm) for a, b in pairs]
         else:
             raw.append(relative_error(table, expected, unit, norm))
         best = np.union1d(*(_best_cells(each, reference.manifest) for each in (table, expected)))
         best_cells.append(relative_error(table[best], expected[best], unit, norm))
     return Errors(max(raw), max(best_cells))
+
+
+def channel_units(raw: Floats) -> Floats:
+    """What errors near zero are relative to, in each channel of a raw map: nearly always 1."""
+    return np.maximum(np.abs(raw).max(axis=(1, 2), keepdims=True) / USUAL_REACH, 1)
 
 
 def count_boxes(found: Outputs, reference: Outputs) -> BoxCounts:

@@ -14,7 +14,7 @@ from yoloship.artefact.onnx_graph import QDQ, OnnxView
 from yoloship.artefact.onnx_session import open_session
 from yoloship.artefact.reader import OnnxModel
 from yoloship.export.onnx.decode import append_decode
-from yoloship.export.quantise.formats import MIN_SCALE
+from yoloship.export.quantise import formats
 from yoloship.export.quantise.plan import QuantisationPlan
 from yoloship.export.quantise.qdq import dequantised
 from yoloship.export.quantise.topology import Topology
@@ -28,7 +28,9 @@ LAYER_TOLERANCE = {"fp32": 1e-4, "fp16": 3e-2}
 # Of a channel's largest weight. FP8 has three bits after the point; INT8 may be a whole
 # step out, and a file that was placed anew has been rounded twice.
 WEIGHT_ROUNDING = {"int8": 1 / 40, "fp8": 1 / 16}
-BIAS_ROUNDING = 0.01  # of a layer's largest bias, plus one
+# Of a step of its grid. Half is rounding; the rest lets the step come from weights in FP16.
+BIAS_ROUNDING = 0.51
+_FP16 = np.finfo(np.float16)
 OTHER_WEIGHTS = "its weights are not the source's"
 
 Trace = Iterable[tuple[str, Floats]]
@@ -85,18 +87,20 @@ def first_change(model: OnnxModel, exact: Topology, source: Manifest) -> tuple[s
     if model.manifest.layout != source.layout:
         append_decode(expected if source.layout == "heads" else plain, model.manifest)
     found, wanted = OnnxView(plain), OnnxView(expected)
+    plan = QuantisationPlan.stored_in(model)
     for ours, theirs in zip_longest(found.graph.node, wanted.graph.node, fillvalue=NodeProto()):
         layer = (theirs.output or ours.output)[0]
         if _operator(ours, found) != _operator(theirs, wanted):
             return layer, "its operators, their inputs or their attributes are not the source's"
+        rounding = _rounding(layer, exact, plan)
         for pair in zip(ours.input, theirs.input, strict=True):
             if pair[1] in wanted.constants:
                 values = found.array(pair[0]), wanted.array(pair[1])
-                if not _same_constant(*values, ours.op_type, model.manifest.precision):
+                if not _same_constant(*values, rounding.get(pair[1], 0)):
                     return layer, OTHER_WEIGHTS
     if [end.name for end in found.graph.output] != [end.name for end in wanted.graph.output]:
         return found.graph.output[0].name, "its outputs are not the source's"
-    if value := _first_changed_grid(model, QuantisationPlan.stored_in(model).apply(exact, source)):
+    if value := _first_changed_grid(model, plan.apply(exact, source)):
         return value, "it does not round where and as its calibration says"
     return None
 
@@ -107,19 +111,36 @@ def _operator(node: NodeProto, view: OnnxView) -> object:
     return node.op_type, inputs, list(node.output), attributes
 
 
-def _same_constant(found: np.ndarray, expected: np.ndarray, op_type: str, precision: str) -> bool:
-    if found.shape != expected.shape:
-        return False
-    if op_type != "Conv":  # the file may hold it in FP16
-        return np.allclose(
-            found, expected, rtol=np.finfo(np.float16).eps, atol=MIN_SCALE["tensorrt"]
-        )
-    if expected.ndim == 1:
-        allowed = BIAS_ROUNDING * (np.abs(expected).max() + 1)
-    else:
-        largest = np.abs(expected).max(axis=(1, 2, 3), keepdims=True)
-        allowed = WEIGHT_ROUNDING[precision] * largest + MIN_SCALE["tensorrt"]
-    return bool((np.abs(found - expected) <= allowed).all())
+def _rounding(layer: str, exact: Topology, plan: QuantisationPlan) -> dict[str, np.ndarray]:
+    """How far quantisation may move each tensor of a convolution. The file's scales have no say."""
+    if (node := exact.convolutions.get(layer)) is None:
+        return {}
+    weights, (source, weights_name, *others) = exact.array(node.input[1]), node.input
+    largest = np.abs(weights).reshape(len(weights), -1).max(axis=1)
+    allowed = {
+        weights_name: formats.per_channel(WEIGHT_ROUNDING[plan.precision] * largest, weights)
+    }
+    if not (others and others[0] in exact.constants):
+        return allowed
+    bias = np.abs(exact.array(others[0]))
+    allowed[others[0]] = WEIGHT_TOLERANCE * bias.max()
+    ranges = [each for name in exact.tied[source] if (each := plan.calibration.ranges.get(name))]
+    # A CPU's bias lies on the grid of the layer's sums, whose step grows with the input's range and
+    # may exceed the bias itself. A file that was placed anew for TensorRT keeps that rounding.
+    if plan.precision == "int8" and layer in exact.body_values and ranges:
+        input_step = formats.activation_grid(ranges, "int8", "cpu").scale
+        least = bias / input_step / formats.LARGEST_BIAS_CODE  # or the bias would not fit 32 bits
+        weight_step = formats.weight_grid(weights, "int8", "cpu", least).scale
+        allowed[weights_name] += formats.per_channel(least, weights)
+        allowed[others[0]] += BIAS_ROUNDING * input_step * weight_step
+    return allowed
+
+
+def _same_constant(found: np.ndarray, expected: np.ndarray, rounding: np.ndarray | float) -> bool:
+    """The file may hold any constant in FP16 too."""
+    return found.shape == expected.shape and np.allclose(
+        found, expected, rtol=_FP16.eps, atol=rounding + float(_FP16.smallest_normal)
+    )
 
 
 def _first_changed_grid(model: OnnxModel, planned: OnnxModel) -> str | None:

@@ -1,8 +1,11 @@
 """Run each form of a model on the same pictures as its source, and judge the difference."""
 
+import copy
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +18,8 @@ from yoloship.artefact.reader import Engine, OnnxModel, open_onnx
 from yoloship.artefact.records import Probe
 from yoloship.data.records import spread
 from yoloship.errors import ModelError
+from yoloship.export.onnx.half import FP16_MAX, held_in_fp32, simulate_half
+from yoloship.export.onnx.overflow import measure_peaks, values_over
 from yoloship.export.quantise.plan import QuantisationPlan, as_written, float_network
 from yoloship.export.quantise.qdq import dequantised
 from yoloship.export.quantise.topology import Topology
@@ -22,7 +27,7 @@ from yoloship.export.source import SourceModel
 from yoloship.export.verify import compare, divergence
 from yoloship.export.verify.compare import Outputs, count_boxes, detects_its_own_boxes, measure
 from yoloship.export.verify.hosted import run_whole_file
-from yoloship.export.verify.report import Errors, Stage
+from yoloship.export.verify.report import UNBOUNDED, Errors, Stage
 from yoloship.runtime.backends import open_each, open_runner
 from yoloship.runtime.backends.tensorrt_engine import flavour_for
 from yoloship.runtime.backends.tensorrt_library import can_run
@@ -39,6 +44,14 @@ MAX_IMAGES = 8
 _RULES = ("names", "levels", "canvas", "score_rule", "resize", "pad_value", "color_order")
 
 
+def parity_canvases(manifest: Manifest, images: Sequence[Path]) -> Canvases:
+    """With no images it uses structured pictures."""
+    pictures = [load_image(path) for path in spread(images, MAX_IMAGES)] or [
+        structured_picture(manifest.canvas, variant) for variant in range(2)
+    ]
+    return letterbox(pictures, manifest)[0]
+
+
 @dataclass(frozen=True, eq=False)
 class Reference:
     """A source, some pictures, and what follows from those alone."""
@@ -48,11 +61,7 @@ class Reference:
 
     @classmethod
     def of(cls, source: SourceModel, images: list[Path]) -> "Reference":
-        """With no images it uses structured pictures."""
-        pictures = [load_image(path) for path in spread(images, MAX_IMAGES)] or [
-            structured_picture(source.manifest.canvas, variant) for variant in range(2)
-        ]
-        reference = cls(source, letterbox(pictures, source.manifest)[0])
+        reference = cls(source, parity_canvases(source.manifest, images))
         if not reference.outputs.finite():
             raise ModelError(f"{source.description} itself gives NaN or infinite values.")
         return reference
@@ -63,6 +72,22 @@ class Reference:
 
     @cached_property
     def in_fp16(self) -> Outputs:
+        """Values that would overflow are not rounded, as in a correct file."""
+        if self._all_in_fp16.finite():
+            return self._all_in_fp16
+        simulate_half(proto := copy.deepcopy(self.float_network.proto), wide=self.overflowing)
+        return self.run(open_runner(OnnxModel(proto, self.source.manifest), LITERAL))
+
+    @cached_property
+    def overflowing(self) -> list[str]:
+        """The values that spoil the outputs if they are held in FP16."""
+        if self._all_in_fp16.finite():
+            return []
+        network = OnnxModel(self.float_network.proto, self.source.manifest, self.source.name)
+        return values_over(network.proto, measure_peaks(network, self.canvases), FP16_MAX)
+
+    @cached_property
+    def _all_in_fp16(self) -> Outputs:
         return self.run(self.source.rounded("fp16"))
 
     @cached_property
@@ -173,8 +198,17 @@ def probe_of(reference: Reference, model: OnnxModel) -> Probe:
     own = Reference(reference.source, probe_input(manifest := model.manifest))
     (outputs,) = own.outputs.in_layout_of(manifest).images
     if manifest.quantisation:  # calibration never saw the picture, so its error is its own
-        return make_probe(outputs, _quantisation_noise(own, model).raw, "rms")
-    return make_probe(outputs, _limits(reference, manifest, None).raw)
+        probe = make_probe(outputs, _quantisation_noise(own, model).raw, "rms")
+    else:
+        probe = make_probe(outputs, _limits(reference, manifest, None).raw)
+    if manifest.layout != "heads":
+        return probe
+    # A probe's unit is 1, so it must pass over the values at which a larger unit set the limit.
+    steady = np.concatenate(
+        [np.maximum(np.abs(raw), 1) >= compare.channel_units(raw) for raw in outputs], axis=None
+    )[list(probe.positions)]
+    positions, values = (tuple(compress(each, steady)) for each in (probe.positions, probe.values))
+    return replace(probe, positions=positions, values=values)
 
 
 def _check_runner(
@@ -210,11 +244,9 @@ def _judge(
     file: OnnxModel | None,
 ) -> Stage:
     """`file` holds the calibration of a quantised network."""
-    if found.manifest.holds_fp16 and not reference.in_fp16.finite():
-        # A CPU's kernels compute in FP32, and may hide what a GPU would not.
-        trace = reference.source.trace("rounded", as_floats(reference.canvases))
-        layer = next((name for name, value in trace if not np.isfinite(value).all()), None)
-        reason = "its values overflow FP16; use --precision fp32"
+    if found.manifest.holds_fp16 and (layer := _first_overflow(reference, found, file)):
+        remedy = "export it again with these pictures as --data" if file else "use --precision fp32"
+        reason = f"its values overflow FP16; {remedy}"
         return replace(stage, status="failed", first_divergent_layer=layer, reason=reason)
     expected = reference.outputs.select([index for batch in batches for index in batch])
     errors = measure(found, expected, "rms" if found.manifest.quantisation else "max")
@@ -222,6 +254,17 @@ def _judge(
     boxes = count_boxes(found, expected) if found.finite() else None
     status = "passed" if errors.within(limits) else "failed"
     return replace(stage, status=status, errors=errors, limits=limits, boxes=boxes)
+
+
+def _first_overflow(reference: Reference, found: Outputs, file: OnnxModel | None) -> str | None:
+    """A CPU's kernels compute in FP32 and may hide what a GPU would not, so a file's types tell.
+
+    With no file, the outputs are a GPU's own.
+    """
+    if not reference.overflowing or (file is None and found.finite()):
+        return None
+    safe = held_in_fp32(file.proto) if file else set()
+    return next((value for value in reference.overflowing if value not in safe), None)
 
 
 def _limits(reference: Reference, manifest: Manifest, file: OnnxModel | None) -> Errors:
@@ -232,6 +275,8 @@ def _limits(reference: Reference, manifest: Manifest, file: OnnxModel | None) ->
     else:
         rounded = reference.in_bf16 if manifest.precision == "bf16" else reference.in_fp16
         multiple, errors = HALF_MULTIPLE, measure(rounded.in_layout_of(manifest), reference.outputs)
+    if errors == UNBOUNDED:  # an infinite limit would pass anything
+        return Errors(FP32_LIMIT, FP32_LIMIT)
     return Errors(*(FP32_LIMIT + multiple * error for error in astuple(errors)))
 
 
