@@ -12,6 +12,7 @@ from yoloship.artefact.reader import OnnxModel, artefact_kind
 from yoloship.artefact.records import Target
 from yoloship.errors import ModelError
 from yoloship.export.commit import Exported, Speed, write_proved
+from yoloship.export.headroom import mark_overflow
 from yoloship.export.onnx.decode import append_decode
 from yoloship.export.onnx.half import convert_to_half
 from yoloship.export.quantise.qdq import dequantised
@@ -90,7 +91,10 @@ def export(
         if source.manifest.holds_fp16:
             restore_float(network.proto)
         # Before any decoding is added, so that every layout shares one calibration.
-        network = shaped(_quantised(network, spec, data, images), spec)
+        network = _quantised(network, spec, data, images)
+        if spec.manifest.precision == "fp16" or spec.target == "tensorrt":
+            mark_overflow(network, pictures)
+        network = shaped(network, spec)
         exported = write_proved(network, Reference.of(source, pictures), spec)
         log.info("%s", exported.parity)
         if exported.manifest.quantisation:
