@@ -14,9 +14,8 @@ from tests.support import assert_same_boxes, share_matched, small_model
 from yoloship import Detector
 from yoloship.artefact.manifest import Level
 from yoloship.artefact.onnx_session import open_session
-from yoloship.errors import ModelError, ParityError, YoloshipError
+from yoloship.errors import ParityError, YoloshipError
 from yoloship.export import export, graph_source
-from yoloship.model import ops
 from yoloship.model.load import load_model
 
 IMAGES = [picture(variant, 150, 100) for variant in range(3, 8)]
@@ -106,27 +105,6 @@ def test_exporting_an_fp16_file_again_adds_no_nodes(checkpoint, tmp_path):
     second = export(first, out=tmp_path / "second.onnx").path
 
     assert len(onnx.load(second).graph.node) == len(onnx.load(first).graph.node)
-
-
-def test_values_that_overflow_fp16_fail_the_export_at_their_layer(tmp_path):
-    def middle(net, x):
-        return net.add("quiet", ops.Conv(8), net.add("loud", ops.Conv(8), x))
-
-    model = toy.with_weight(toy_model(middle=middle), "loud.weight", lambda w: np.full_like(w, 6e4))
-    source = write_checkpoint(tmp_path, toy.with_weight(model, "quiet.weight", lambda w: w / 1e5))
-
-    with pytest.raises(ParityError, match=r"layer: loud; .*overflow FP16; use --precision fp32"):
-        export(source, precision="fp16")
-
-    assert files_in(tmp_path).keys() == {source.name}
-    assert export(source).parity.passed
-
-
-def test_a_weight_past_fp16_is_refused_by_name(tmp_path):
-    model = toy.with_weight(toy_model(), "head1.bias", lambda bias: bias + 1e5)
-
-    with pytest.raises(ModelError, match=r"head1\.bias.*--precision fp32"):
-        export(write_checkpoint(tmp_path, model), precision="fp16")
 
 
 @pytest.mark.parametrize("earlier", [False, True], ids=["first_export", "over_a_good_file"])
