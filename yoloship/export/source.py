@@ -40,7 +40,7 @@ class SourceModel(Protocol):
         """The network with its weights and each layer's result rounded to FP16 or bf16."""
 
     def trace(
-        self, form: Literal["reference", "fused", "rounded"], batch: Floats
+        self, form: Literal["reference", "fused"], batch: Floats
     ) -> Iterator[tuple[str, Floats]]:
         """Each layer's name and result, in order; nothing if they cannot be seen."""
 
