@@ -17,7 +17,8 @@ DECODE = """
     flat = Reshape (logits, shape)
     raw = Transpose <perm = [0, 2, 1]> (flat)
     activated = Sigmoid (raw)
-    output = Mul (activated, grid)
+    scaled = Mul (activated, gains)
+    output = Add (scaled, grid)
 """
 
 
@@ -30,10 +31,13 @@ def write_onnx(
     header = '<ir_version: 8, opset_import: ["" : 13]>'
     proto = onnx.parser.parse_model(f"{header} g ({images}) => ({outputs}) {{{body}}}")
     dtype = np.float16 if kind == "float16" else np.float32
+    grid = np.zeros((1, rows, fields))
+    grid[0, :, 1], grid[0, :, 0] = (np.array(np.divmod(np.arange(rows), 8)) - 0.5) * 8
     constants = {
         "kernel": np.random.default_rng(0).normal(0, 0.1, (fields, 3, 8, 8)).astype(dtype),
         "shape": np.array([0, fields, -1]),
-        "grid": np.tile([60, 30, 9, 9] + [1] * (fields - 4), (1, rows, 1)).astype(dtype),
+        "gains": np.array([16, 16, 9, 9] + [1] * (fields - 4), dtype),
+        "grid": grid.astype(dtype),
     }
     proto.graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in constants.items())
     onnx.save(proto, folder / "theirs.onnx")
@@ -83,12 +87,13 @@ def test_an_adopted_file_detects_and_exports_with_the_same_boxes(tmp_path, kind,
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"outputs": "float[1,6,42] output"}, "YOLOv8-style"),
+        ({"outputs": "float[1,32,7] activated"}, "undecoded"),
+        ({"outputs": "float[1,32,7] scaled"}, "undecoded"),
+        ({"outputs": "float[1,32,7] raw"}, "still logits"),
         ({"outputs": "float[1,7,4,8] logits"}, "raw heads"),
         ({"outputs": "float[1,32,7] output, float[1,32,8,16] masks"}, "segmentation model"),
-        ({"body": DECODE.replace("activated, grid", "activated, raw")}, "pose"),
-        ({"body": DECODE + "kept = NonMaxSuppression (output, output)"}, "end2end"),
-        ({"body": DECODE + "kept = EfficientNMS_TRT (output, output)"}, "end2end"),
+        ({"body": DECODE.replace("activated, gains", "activated, raw")}, "pose"),
+        ({"body": "x = Add (images, images)" + DECODE.replace("images", "x")}, "rescales"),
         ({"images": "float[1,32,64,3] images"}, r"one float image \[batch, 3, height, width\]"),
     ],
 )

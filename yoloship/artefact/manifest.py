@@ -115,6 +115,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     pad_value: Annotated[int, Meta(ge=0, le=255)] = 114
     color_order: Literal["rgb"] = "rgb"  # the input is RGB / 255, NCHW
     eval_iou: float = 0.65  # the NMS threshold that this family's published AP uses
+    nms_free: bool = False  # trained to give one box an object, so overlapping boxes are all kept
     precision: Precision = "fp32"
     quantisation: Quantisation | None = None  # for int8 and fp8
     layout: Layout = "heads"  # of the tensors that yoloship reads
@@ -144,6 +145,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
     @property
     def objectness_only(self) -> bool:
         return self.score_rule == "objectness"
+
+    def nms_iou(self, asked: float) -> float:
+        """The IoU over which boxes of one class suppress each other; 1 keeps them all."""
+        return 1.0 if self.nms_free else asked
 
     @property
     def fields(self) -> int:

@@ -14,6 +14,7 @@ from yoloship.errors import ModelError
 # A host layout wraps the network in nodes and constants that all carry this prefix.
 HOST_PREFIX = "yoloship.host/"
 HOST_INPUT, HOST_TABLE = HOST_PREFIX + "input", HOST_PREFIX + "decoded"
+CREDITS = ("author", "license")  # keys of the metadata
 HALF_SUFFIX = "/fp16"  # on the FP16 side of a value that is cast
 SHADOWED_SUFFIX = "/yoloship.network"  # on a value whose own name the host needs
 
@@ -40,7 +41,9 @@ def metadata(proto: onnx.ModelProto) -> dict[str, str]:
 
 
 def set_metadata(proto: onnx.ModelProto, key: str, value: str) -> None:
-    onnx.helper.set_model_props(proto, metadata(proto) | {key: value})
+    """Of another tool's entries, only the credits stay true of an edited file."""
+    credits = {entry.key: entry.value for entry in proto.metadata_props if entry.key in CREDITS}
+    onnx.helper.set_model_props(proto, credits | metadata(proto) | {key: value})
 
 
 def stored_manifest(proto: onnx.ModelProto, origin: object) -> Manifest | None:

@@ -1,7 +1,10 @@
 """What a model file does not say itself: the user's options, and defaults where there are none."""
 
 import logging
+import math
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +15,8 @@ from yoloship.errors import ModelError, YoloshipError
 from yoloship.files import PathLike, read_text
 
 MAX_NAMES_BYTES = 4 << 20
+MAX_ANCHORS_BYTES = 1 << 20
+_WORD = re.compile(r"[^\s,;\[\]]+")
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +44,27 @@ def read_names(file: PathLike, error_type: type[YoloshipError] = ModelError) -> 
     if names := tuple(name for line in lines if (name := line.strip())):
         return names
     raise error_type(f"{file}: lists no class names.")
+
+
+def read_anchors(file: PathLike, counts: Sequence[int]) -> list[tuple[tuple[float, float], ...]]:
+    """Width,height pairs in pixels, finest level first; `counts` has each level's number."""
+    text = read_text(Path(file), ModelError, MAX_ANCHORS_BYTES).strip()
+    needed = 2 * sum(counts)
+    # bubbliiiing reads the first line alone; people also write a line a level.
+    if len(words := _WORD.findall(text.partition("\n")[0])) != needed:
+        words = _WORD.findall(text)
+    try:
+        sides = [float(word) for word in words]
+    except ValueError as error:
+        cause = str(error)[:200]
+        raise ModelError(f"{file}: write anchors as comma-separated numbers: {cause}.") from error
+    if len(sides) != needed or not all(0 < side < math.inf for side in sides):
+        raise ModelError(
+            f"{file}: {len(sides)} numbers, but the model needs {needed} positive ones: "
+            "width,height for each anchor, finest level first."
+        )
+    pairs = zip(sides[::2], sides[1::2], strict=True)
+    return [tuple(next(pairs) for _ in range(count)) for count in counts]
 
 
 def renamed(manifest: Manifest, file: PathLike | None) -> Manifest:

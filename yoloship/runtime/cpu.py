@@ -68,7 +68,7 @@ class CpuRunner:
         self.streams = max(n for n in range(1, MAX_STREAMS + 1) if network.threads % n == 0)
         self._alone = self._queue([network])
         self._crowded: SimpleQueue[_Stream] | None = None
-        self._floors = lru_cache(maxsize=8)(partial(_floors, self.manifest))
+        self._thresholds = lru_cache(maxsize=8)(partial(_thresholds, self.manifest))
         self._counting = threading.Lock()
         self._callers = self._crowded_calls = self._lingering = 0
 
@@ -103,7 +103,7 @@ class CpuRunner:
     ) -> Iterator[str]:
         """Fill `found`, yielding the name of each stage as it ends."""
         manifest = self.manifest
-        floors, floor = self._floors(settings)
+        settings, floors, floor = self._thresholds(settings)
         for part in self._parts([load_image(image) for image in images]):
             with self._stream() as (network, letterbox):
                 canvases, placements = letterbox(part, manifest.batch.min)
@@ -147,7 +147,7 @@ class CpuRunner:
         return idle
 
 
-def _floors(manifest: Manifest, settings: Settings) -> tuple[Floats, float]:
-    """Of each class's score, and of the raw objectness."""
+def _thresholds(manifest: Manifest, settings: Settings) -> tuple[Settings, Floats, float]:
+    """The settings for this model; the floors of each class's score and of the raw objectness."""
     floors = settings.floors(manifest)
-    return floors, objectness_floor(float(floors.min()), manifest)
+    return settings.applied_to(manifest), floors, objectness_floor(float(floors.min()), manifest)

@@ -60,6 +60,10 @@ class Settings:
             manifest.host.check_conf(floors.min())
         return floors
 
+    def applied_to(self, manifest: Manifest) -> "Settings":
+        """An NMS-free model's boxes suppress each other only where `agnostic` asks for that."""
+        return self if self.agnostic else replace(self, iou=manifest.nms_iou(self.iou))
+
     @classmethod
     def for_evaluation(cls, manifest: Manifest) -> "Settings":
         """The *eval* preset: what published AP figures use."""

@@ -38,7 +38,10 @@ def nms(candidates: Candidates, settings: Settings) -> Kept:
     boxes = np.ascontiguousarray(candidates.xyxy.take(candidates.cell[order], 0).T)  # (4, N)
     classes = candidates.class_id[order].astype(np.int32)
     groups = np.zeros_like(classes) if settings.agnostic else classes
-    kept = (_keep_of_few if len(order) <= FEW else _keep_by_blocks)(boxes, groups, settings)
+    if settings.iou == 1:  # no overlap exceeds that
+        kept = np.arange(len(order))
+    else:
+        kept = (_keep_of_few if len(order) <= FEW else _keep_by_blocks)(boxes, groups, settings)
     kept = kept[: settings.max_detections]
     examined = kept[-1] + 1 if len(kept) == settings.max_detections else len(order)
     capped = bool(examined < len(candidates.score))

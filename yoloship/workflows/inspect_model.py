@@ -48,7 +48,8 @@ class ModelReport:
     @property
     def family(self) -> str:
         name = self.manifest.architecture
-        return next((f for f in ("darknet", "bubbliiiing") if name.startswith(f)), "yolov7")
+        others = "darknet", "bubbliiiing", "anchor-free"
+        return next((family for family in others if name.startswith(family)), "yolov7")
 
     def to_dict(self) -> dict[str, Any]:
         manifest = msgspec.json.decode(self.manifest.to_json())
@@ -87,11 +88,13 @@ class ModelReport:
         more = ", ..." if len(names) > MAX_LISTED_NAMES else ""
         padding = f" with grey {manifest.pad_value}" if manifest.resize == "letterbox" else ""
         score = "objectness x class" if manifest.score_rule == "product" else "objectness alone"
+        score = "the class's own" if self.family == "anchor-free" else score
+        nms = f"evaluated with NMS at IoU {manifest.eval_iou:g}"
         facts = [
             ("architecture", manifest.architecture),
             ("classes", f"{len(names)}: {', '.join(names[:MAX_LISTED_NAMES])}{more}"),
             ("input", f"{manifest.canvas} RGB, {manifest.resize}{padding}"),
-            ("score", f"{score}; evaluated with NMS at IoU {manifest.eval_iou:g}"),
+            ("score", f"{score}; {'needs no NMS' if manifest.nms_free else nms}"),
         ]
         for level in manifest.levels:
             anchors = " ".join(f"{width:g},{height:g}" for width, height in level.anchors)
@@ -199,7 +202,9 @@ def _onnx_report(source: str, model: OnnxModel) -> ModelReport:
             multiply_add_count += kernel * math.prod(shape[1:])
         inputs = tuple(tensor for tensor in node.input if tensor and tensor not in sizes)
         layers.append(Layer(name, node.op_type, inputs, shape, parameters))
-    notes = [] if manifest.levels else ["Another tool's export: its anchors are inside its graph."]
+    notes = [] if manifest.levels else ["Another tool's export: its graph decodes its boxes."]
+    licences = (entry.value for entry in model.proto.metadata_props if entry.key == "license")
+    notes += [f"Its licence: {licence:.200}" for licence in licences]
     total = sum(layer.parameters for layer in layers)
     gflops = 2e-9 * multiply_add_count if cells_known else None
     return ModelReport(source, "ONNX", manifest, total, None, gflops, layers, notes)

@@ -74,7 +74,7 @@ def _nvinfer(model: Path, labels: Path, manifest: Manifest) -> str:
             "model-color-format": 0,
             "maintain-aspect-ratio": letterbox,
             "symmetric-padding": letterbox,
-            "cluster-mode": 2,
+            "cluster-mode": 4 if manifest.nms_free else 2,  # none, or NMS
             "parse-bbox-func-name": "NvDsInferParseYolo",
             "engine-create-func-name": "NvDsInferYoloCudaEngineGet",
             "custom-lib-path": PARSER,

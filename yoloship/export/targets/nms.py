@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from onnx import TensorProto
 
 from yoloship.artefact.manifest import Manifest
@@ -114,7 +114,7 @@ class Nms(Deployment):
 def _frozen(manifest: Manifest) -> FrozenNms:
     assert manifest.host
     assert manifest.host.nms
-    return manifest.host.nms
+    return replace(manifest.host.nms, iou=manifest.nms_iou(manifest.host.nms.iou))
 
 
 def _top(tail: Tail, scores: str, count: int) -> tuple[str, str]:

@@ -72,7 +72,7 @@ class Postprocess:
             return
         words, floors = self._settings.host[0], settings.floors(self._manifest)
         words[at.FLOOR] = objectness_floor(float(floors.min()), self._manifest)
-        words[at.IOU], words[at.CLASS_FLOORS :] = settings.iou, floors
+        words[at.IOU], words[at.CLASS_FLOORS :] = settings.applied_to(self._manifest).iou, floors
         caps = words.view(np.int32)
         caps[at.MAX_CANDIDATES], caps[at.AGNOSTIC] = settings.max_candidates, settings.agnostic
         caps[at.MAX_DETECTIONS] = settings.max_detections
