@@ -1,5 +1,6 @@
 """Small graphs with each kind of ending that exporters write, and with some that must not open."""
 
+import cv2
 import numpy as np
 import onnx
 import onnx.parser
@@ -10,11 +11,14 @@ from tests.model.samples import write_text
 from tests.support import assert_same_boxes, iou, slow_nms
 from yoloship import Detector
 from yoloship.artefact.foreign_onnx import probe
+from yoloship.artefact.manifest import Canvas
+from yoloship.artefact.onnx_session import open_session
 from yoloship.artefact.options import ModelOptions
 from yoloship.artefact.reader import open_onnx, read_manifest
 from yoloship.errors import ModelError
 from yoloship.export import export
 from yoloship.runtime.detections import Settings
+from yoloship.runtime.probe import structured_picture
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (32, 64, 3), np.uint8)
 BINS, CELLS = 8, 32
@@ -173,8 +177,6 @@ def test_an_nms_free_model_suppresses_where_agnostic_asks(tmp_path):
 
 
 def test_host_layouts_keep_an_nms_free_models_boxes(tmp_path):
-    from yoloship.artefact.onnx_session import open_session
-
     path = write_anchor_free(tmp_path, TOP_ROWS)
     images = (IMAGE[None, ..., ::-1].transpose(0, 3, 1, 2) / 255).astype(np.float32)
 
@@ -194,8 +196,54 @@ def test_an_fp16_file_detects_and_exports(tmp_path):
 
     with Detector(path) as theirs, Detector(exported.path) as ours:
         assert theirs.manifest.precision == "fp16"
-        assert len(found := ours(IMAGE)) > 0
+        found = ours(IMAGE)
+        assert len(found) > 0
         assert_same_boxes(found, theirs(IMAGE))
+
+
+def test_nodes_may_come_in_any_order(tmp_path):
+    proto = onnx.load(path := write_anchor_free(tmp_path, ALL_ROWS))
+    proto.graph.node.reverse()
+    onnx.save(proto, path)
+
+    assert_right_boxes(path)
+
+
+def test_a_cycle_is_refused(tmp_path):
+    with pytest.raises(ModelError, match="damaged: its graph has a cycle"):
+        open_onnx(write_anchor_free(tmp_path, TABLE.replace("scores", "output")))
+
+
+ATTENTION = """
+    mixed = Conv (images, mix)
+    gain = Constant <value = float {0.5}> ()
+    first, second, third = Split <axis = 1, split = [1, 1, 1]> (mixed)
+    turned = Transpose <perm = [0, 1, 3, 2]> (second)
+    likeness = MatMul (first, turned)
+    softened = Mul (likeness, gain)
+    attention = Softmax <axis = 3> (softened)
+    attended = MatMul (attention, third)
+    features = Concat <axis = 1> (first, second, attended)
+"""
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_an_opset_12_file_with_attention_and_constant_nodes_is_narrowed(tmp_path, precision):
+    body = ATTENTION + anchored.DECODE.replace("images", "features")
+    proto = onnx.load(path := anchored.write_onnx(tmp_path, body=body))
+    mix = np.eye(3, dtype="f")[..., None, None] / 2
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(mix, "mix"))
+    proto.opset_import[0].version = 12
+    onnx.save(proto, path)
+    (photos := tmp_path / "photos").mkdir()
+    for variant in range(48):
+        cv2.imwrite(str(photos / f"{variant}.png"), structured_picture(Canvas(64, 32), variant))
+    gate = {"data": photos, "max_loss": 0.95} if precision == "int8" else {}
+
+    exported = export(path, precision=precision, **gate)
+
+    assert exported.parity.passed
+    assert exported.manifest.precision == precision
 
 
 def test_a_file_is_recognised_without_onnx_runtime(tmp_path, monkeypatch):

@@ -118,6 +118,18 @@ def replace_nodes(graph: onnx.GraphProto, nodes: Iterable[NodeProto]) -> None:
             del graph.initializer[index]
 
 
+def hoist_constants(graph: onnx.GraphProto) -> None:
+    """Make a tensor of each Constant node, since our passes know constants by that alone."""
+    outputs = {value.name for value in graph.output}
+    for index in reversed(range(len(graph.node))):
+        node = graph.node[index]
+        plain = node.op_type == "Constant" and [a.name for a in node.attribute] == ["value"]
+        if plain and len(node.output) == 1 and node.output[0] not in outputs:
+            graph.initializer.append(node.attribute[0].t)
+            graph.initializer[-1].name = node.output[0]
+            del graph.node[index]
+
+
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
     return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
 

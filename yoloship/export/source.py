@@ -9,7 +9,7 @@ import onnx
 from msgspec.structs import replace
 
 from yoloship.artefact.manifest import Manifest, Precision
-from yoloship.artefact.onnx_graph import OnnxView
+from yoloship.artefact.onnx_graph import OnnxView, hoist_constants
 from yoloship.artefact.options import ModelOptions
 from yoloship.artefact.reader import OnnxModel, artefact_kind, open_onnx
 from yoloship.artefact.records import Host
@@ -74,6 +74,7 @@ class OnnxSource:
     def onnx(self) -> onnx.ModelProto:
         if self._untidy:
             self._proto, self._untidy = require("onnxsim").simplify(self._proto)[0], False
+            hoist_constants(self._proto.graph)
         return copy.deepcopy(self._proto)
 
     def rounded(self, precision: Precision) -> Runner:

@@ -1,6 +1,7 @@
 """Recognise another tool's ONNX file, and give it one of our layouts and a manifest."""
 
 import logging
+from graphlib import CycleError
 from pathlib import Path
 
 import onnx
@@ -13,7 +14,7 @@ from yoloship.artefact.foreign_onnx.metadata import Metadata
 from yoloship.artefact.foreign_onnx.probe import Tail, UnrecognisedError, read_raw_maps, read_table
 from yoloship.artefact.manifest import BatchRange, Canvas, Level, Manifest, Precision
 from yoloship.artefact.onnx_file import describe, opset_of
-from yoloship.artefact.onnx_graph import dimensions
+from yoloship.artefact.onnx_graph import dimensions, hoist_constants
 from yoloship.artefact.options import (
     ModelOptions,
     default_canvas,
@@ -42,6 +43,12 @@ def adopt(proto: onnx.ModelProto, path: Path, options: ModelOptions) -> Manifest
         raise ModelError(f"{path}: it holds its own layers, so --cfg does not apply.")
     _check_undamaged(proto.graph, path)
     images, metadata = _keep_image_input(proto, path), Metadata(proto, path)
+    hoist_constants(proto.graph)
+    try:
+        edits.sort_nodes(proto.graph)
+    except CycleError:
+        raise ModelError(f"{path}: damaged: its graph has a cycle.") from None
+    proto.ir_version = max(proto.ir_version, 4)  # before that, weights had to be inputs too
     original = _endings(proto)
     try:
         manifest = _Adoption(proto, path, options, images, metadata).manifest()
@@ -209,8 +216,7 @@ def _keep_image_input(proto: onnx.ModelProto, path: Path) -> ValueInfoProto:
         raise ModelError(
             f"{path}: it must take one float image [batch, 3, height, width], not {found}."
         )
-    if len(graph.input) > 1:  # before IR version 4, weights had to be inputs too
+    if len(graph.input) > 1:
         del graph.input[:]
         graph.input.extend(inputs)
-        proto.ir_version = max(proto.ir_version, 4)
     return graph.input[0]

@@ -20,7 +20,7 @@ def is_nms(node: NodeProto) -> bool:
 class Anatomy(OnnxView):
     def __init__(self, proto: onnx.ModelProto) -> None:
         super().__init__(proto)
-        # Constants may be nodes too, or be computed from shapes.
+        # Constants may be computed, from others or from shapes.
         self._varying = {self.input}
         for node in self.graph.node:
             if node.op_type != "Shape" and self.varying_inputs(node):
@@ -93,9 +93,8 @@ class Anatomy(OnnxView):
 
     def _behind(self, node: NodeProto, passed: tuple[str, ...]) -> NodeProto:
         """The node that feeds a chain of such operators."""
-        for _ in self.graph.node:  # a damaged graph may hold a cycle
-            sources = self.varying_inputs(node)
-            if node.op_type not in passed or len(sources) != 1 or sources[0] not in self.producer:
+        while node.op_type in passed and len(sources := self.varying_inputs(node)) == 1:
+            if sources[0] not in self.producer:
                 break
             node = self.producer[sources[0]]
         return node

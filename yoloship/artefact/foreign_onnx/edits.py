@@ -1,5 +1,7 @@
 """Edit another tool's graph until it ends as one of ours does."""
 
+from graphlib import TopologicalSorter
+
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
@@ -14,6 +16,17 @@ OUTPUT, _PREFIX = "output", "yoloship.table/"
 # smaller number would magnify.
 LEAST_OBJECTNESS = 2.0**-10
 _AXES_AS_INPUT = 18  # the opset from which ReduceMax takes them so
+
+
+def sort_nodes(graph: onnx.GraphProto) -> None:
+    """Put each node after those that it reads: FP16 converters append their casts at the end."""
+    writer = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    needs = {
+        index: [writer[name] for name in node.input if name in writer]
+        for index, node in enumerate(graph.node)
+    }
+    if any(earlier >= index for index, needed in needs.items() for earlier in needed):
+        replace_nodes(graph, [graph.node[i] for i in TopologicalSorter(needs).static_order()])
 
 
 def end_at(proto: onnx.ModelProto, names: list[str]) -> None:

@@ -103,7 +103,7 @@ class Tail:
         part = onnx.ModelProto(
             graph=helper.make_graph(nodes, "part", inputs, outputs, tensors),
             opset_import=view.proto.opset_import,
-            ir_version=max(view.proto.ir_version, 4),
+            ir_version=view.proto.ir_version,
         )
         evaluate = _evaluator(part, self._path)
 

@@ -30,7 +30,7 @@ class Topology(OnnxView):
             if node.op_type == "Conv" and node.input[1] in self.constants:
                 self.convolutions = {node.output[0]: node, **self.convolutions}
             if in_body or node.op_type == "Conv":
-                needed.update(self.data_inputs(node))
+                needed.update(node.input)  # shapes and bounds too, which nodes may compute
         self.body_values = [name for node in self.body for name in node.output]
 
     def adds(self, node: NodeProto) -> bool:
