@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -125,7 +125,7 @@ def _evaluator(proto: onnx.ModelProto, path: Path) -> Callable[[Arrays], list[np
         if not find_spec("onnxruntime"):  # `inspect` and engines need none
             from onnx.reference import ReferenceEvaluator
 
-            reference = ReferenceEvaluator(proto)
+            reference: Any = ReferenceEvaluator(proto)
             return lambda feed: list(reference.run(None, feed))
     except (ValueError, LookupError, RuntimeError, TypeError) as error:
         raise ModelError(f"{path}: damaged: {str(error)[:200]}") from error
