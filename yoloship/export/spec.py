@@ -137,6 +137,8 @@ def _host(asked: Request, source: SourceModel) -> Host | None:
     layout = "nms" if asked.format == "triton" else asked.layout or (earlier and earlier.layout)
     frozen = {name: vars(asked)[name] for name in ("conf", "iou", "max_detections")}
     if layout == "nms":
+        if source.manifest.nms_free:
+            frozen["iou"] = 1.0
         return Host(
             "nms", nms.freeze(earlier.nms if earlier else None, source.manifest.cells, **frozen)
         )

@@ -41,7 +41,16 @@ FP32_LIMIT = 1e-3
 HALF_MULTIPLE = 4  # of the error that rounding each layer gives; other kernels round elsewhere
 QUANTISED_MULTIPLE = 2  # likewise: one code that rounds the other way changes all after it
 MAX_IMAGES = 8
-_RULES = ("names", "levels", "canvas", "score_rule", "resize", "pad_value", "color_order")
+_RULES = (
+    "names",
+    "levels",
+    "canvas",
+    "score_rule",
+    "nms_free",
+    "resize",
+    "pad_value",
+    "color_order",
+)
 
 
 def parity_canvases(manifest: Manifest, images: Sequence[Path]) -> Canvases:
