@@ -112,17 +112,18 @@ def test_assignment_is_the_same_in_blocks_of_any_size(monkeypatch):
 
 
 class Operations(TorchDispatchMode):
-    """Records the operators that run, and the largest tensor that any of them makes."""
+    """Records the operators that run, the largest tensor that they make, and all their values."""
 
     def __init__(self):
         super().__init__()
-        self.names, self.largest = [], 0
+        self.names, self.largest, self.values = [], 0, 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         self.names.append(str(function))
         if isinstance(result, torch.Tensor):
             self.largest = max(self.largest, result.numel())
+            self.values += result.numel()
         return result
 
 
@@ -137,6 +138,53 @@ def test_trap28_an_image_with_2000_objects_trains_in_bounded_memory():
     assert seen.largest <= 5 * simota.MAX_PAIRS < 2000 * len(head.candidates.slot)
     assert len(head.matches.target[head.matches.positive].unique()) > 1000
     assert all(raw.grad.isfinite().all() for raw in maps)
+
+
+@pytest.mark.parametrize("classes", [1, 7, 80])
+@pytest.mark.parametrize("top", [1, 10, 20])
+@pytest.mark.parametrize("logits", ["random", "tied", "saturated", "specks"])
+def test_comparing_neighbours_assigns_exactly_as_comparing_every_pair(
+    monkeypatch, classes, top, logits
+):
+    maps, targets = random_case([300, 0, 1, 70], 256, 160, classes, seed=classes + top)
+    targets[:200, 4:] /= 4
+    targets[100:130] = targets[100]  # more entries in a slot than any quota
+    targets = np.random.default_rng(0).permutation(targets)
+    maps = [raw.detach() * {"tied": 0, "saturated": 60}.get(logits, 1) for raw in maps]
+    if logits == "specks":  # many targets then overlap no prediction at all
+        for raw in maps:
+            raw.unflatten(1, (3, -1))[:, :, 2:4] -= 6
+    loss = DetectionLoss(LEVELS, replace(SETTINGS, top=top))
+
+    def assigned(crowded_pairs):
+        monkeypatch.setattr(simota, "CROWDED_PAIRS", crowded_pairs)
+        return [
+            head.matches for head in loss.heads(maps + maps, targets) + loss.heads(maps, targets)
+        ]
+
+    monkeypatch.setattr(simota, "MAX_PAIRS", 50_000)
+    every_pair = assigned(1 << 60)
+    for crowded_pairs in (0, 200_000):
+        torch.testing.assert_close(assigned(crowded_pairs), every_pair, rtol=0, atol=0)
+
+
+def test_the_work_of_assignment_grows_with_the_boxes_and_not_with_their_square():
+    def work(boxes, side):
+        maps, targets = random_case([boxes], side, side, 3)
+        targets[:, 4:] = np.random.default_rng(0).uniform(8, 24, (boxes, 2)) / side
+        with Operations() as seen, torch.no_grad():
+            DetectionLoss(LEVELS, SETTINGS)([raw / 4 for raw in maps], targets)
+        return seen.values
+
+    # Four times the boxes make 16 times the pairs.
+    assert work(2000, 640) < 5 * work(500, 320)
+    assert work(8000, 320) < 5 * work(2000, 320)
+
+
+def test_a_crowded_image_with_nan_outputs_gives_a_nan_loss_for_the_trainer_to_skip():
+    maps, targets = random_case([400], 128, 128, 3)
+    maps[0].data[:] = torch.nan
+    assert DetectionLoss(LEVELS, SETTINGS)(maps, targets).sum().isnan()
 
 
 def test_the_number_of_operations_does_not_grow_with_the_batch_and_none_reads_a_value():
