@@ -12,7 +12,6 @@ EXTRA_OF_PACKAGE = {
     "av": "video",
     "cuda": "cuda",
     "fastapi": "serve",
-    "faster_coco_eval": "eval",
     "filelock": "train",
     "matplotlib": "train",
     "numba": "cuda",

@@ -1,14 +1,13 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
 
 from tests.data.builders import coco_json, detections, picture, sample, whole, write
-from yoloship.data.records import Split
-
-pytest.importorskip("faster_coco_eval")
-
+from yoloship.data import matching
 from yoloship.data.metrics import COCO_FIGURES, Evaluator
+from yoloship.data.records import Split
 
 A, B, C = [0, 0, 40, 40], [100, 0, 140, 40], [200, 0, 240, 40]
 
@@ -65,7 +64,9 @@ def test_real_detections_score_as_in_pycocotools(shared):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_crowds_ties_caps_and_faulty_boxes_score_as_in_pycocotools(tmp_path, seed):
+def test_crowds_ties_caps_and_faulty_boxes_score_as_in_pycocotools(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(matching, "MAX_PAIRS", 200)
+    monkeypatch.setattr(matching, "MAX_IN_TURN", 50)
     random = np.random.default_rng(seed)
     files = [picture(tmp_path / f"{index}.png", (160, 160)).name for index in range(5)]
     truths = [
@@ -162,3 +163,58 @@ def test_the_confusion_matrix_counts_true_against_detected_classes():
     found = detections([A, B, [300, 0, 340, 40], A], [0.9, 0.8, 0.7, 0.6], [1, 1, 0, 0])
 
     assert score(truth, found).confusion.tolist() == [[1, 1, 0], [0, 0, 1], [1, 1, 0]]
+
+
+def grid_of(count):
+    corners = 20 * np.stack(np.divmod(np.arange(count), 40), 1)
+    return np.hstack([corners, corners + 16])
+
+
+@pytest.mark.parametrize("count", [101, 250, 2000])
+def test_perfect_detections_of_a_crowded_image_score_one_and_the_cap_is_stated(count):
+    metrics = score(sample(grid_of(count)), detections(grid_of(count), [0.9] * count))
+
+    assert (metrics.ap, metrics.ar100, metrics.ar10) == pytest.approx((1, 1, 10 / count))
+    assert metrics.to_dict()["detection_cap"] == 2 * count
+    assert f"up to {2 * count:,} boxes of a class" in str(metrics)
+
+
+def test_up_to_100_labels_the_cap_is_cocos_and_crowds_do_not_raise_it():
+    truth = sample(grid_of(120), crowd=np.arange(120) >= 100)
+    found = detections([[900, 900, 950, 950], *grid_of(100)], [0.9] + [0.5] * 100)
+
+    metrics = score(truth, found)
+
+    assert (metrics.detection_cap, metrics.ar100) == (100, pytest.approx(0.99))
+    assert "COCO" not in str(metrics)
+
+
+def test_each_detection_is_matched_to_its_label_at_each_overlap():
+    truths = [sample([A]), sample([B, C], [0, 1], [False, True])]
+    evaluator = Evaluator(Split("val", ("cat", "dog"), truths))
+    evaluator.add(1, detections([C, [100, 0, 140, 25], B], [0.7, 0.9, 0.8], [1, 0, 0]))
+
+    matches = evaluator.result().matches
+
+    hit, wrong, ignored = matching.HIT, matching.WRONG, matching.IGNORED
+    assert matches.image.tolist() == [1, 1, 1]
+    assert matches.truth.tolist() == [1, matching.NO_TRUTH, 2]
+    assert matches.outcome[0, [0, -1]].tolist() == [[hit, wrong, ignored], [wrong, hit, ignored]]
+
+
+def test_memory_follows_the_boxes_with_1203_classes_on_5000_images():
+    random, names = np.random.default_rng(0), tuple(map(str, range(1203)))
+    truths = [sample(grid_of(12), random.integers(1203, size=12)) for _ in range(5000)]
+    tracemalloc.start()
+    try:
+        evaluator = Evaluator(Split("val", names, truths))
+        for index, truth in enumerate(truths):
+            classes = [*truth.class_id, *random.integers(1203, size=288)]
+            evaluator.add(index, detections(grid_of(300), np.linspace(1, 0.1, 300), classes))
+        report = evaluator.result().to_dict()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+    assert report["ap"] == pytest.approx(1)
+    assert peak < 200 * 300 * 5000  # bytes a box: 300 MB

@@ -7,14 +7,27 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from yoloship.data.metrics import Evaluator, Metrics
+from yoloship.artefact.manifest import Manifest
+from yoloship.data.metrics import Evaluator, Metrics, detection_cap
 from yoloship.data.records import Split
 from yoloship.media.frames import Frame
 from yoloship.media.sources import read_batches
-from yoloship.runtime.detections import Detections, Settings
+from yoloship.runtime.detections import DETECTIONS_LIMIT, Detections, Settings
 from yoloship.runtime.detector import Detector
 from yoloship.runtime.runner import Runner
 from yoloship.threads import on_streams
+
+CANDIDATES_PER_BOX = 20  # an object wakes several anchors of several cells
+
+
+def evaluation_settings(manifest: Manifest, split: Split | None) -> Settings:
+    """The *eval* preset, with room for as many boxes as `split` is scored on."""
+    preset = Settings.for_evaluation(manifest)
+    if split is None:
+        return preset
+    boxes = min(max(preset.max_detections, detection_cap(split)), DETECTIONS_LIMIT)
+    candidates = max(preset.max_candidates, CANDIDATES_PER_BOX * boxes)
+    return replace(preset, max_detections=boxes, max_candidates=candidates)
 
 
 def detect_files(
@@ -23,7 +36,7 @@ def detect_files(
     settings: Settings | None = None,
     threads: int | None = None,
 ) -> Iterator[Detections]:
-    """By default with the *eval* preset. At most `threads` decode."""
+    """By default with the *eval* preset; to score, give `evaluation_settings`. `threads` decode."""
     chosen = settings or Settings.for_evaluation(runner.manifest)
 
     def detect(frames: list[Frame]) -> list[Detections]:

@@ -12,7 +12,7 @@ import yaml
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from yoloship.data.metrics import RECALLS, Metrics
+from yoloship.data.metrics import RECALLS, Metrics, cap_notes
 from yoloship.data.records import Split
 from yoloship.data.sheet import contact_sheet
 from yoloship.files import staged, write_atomically
@@ -63,7 +63,8 @@ def write_results(
 
 def class_table(metrics: Metrics) -> str:
     rows = [(row.name, row.objects, row.ap, row.ap50) for row in metrics.per_class if row.objects]
-    return table(["class", "objects", "AP", "AP50"], rows)
+    text = table(["class", "objects", "AP", "AP50"], rows)
+    return "\n".join([text, *cap_notes(metrics.detection_cap)])
 
 
 def _curves(history: Sequence[Epoch]) -> Figure:

@@ -6,7 +6,7 @@ import torch
 
 from yoloship.data.metrics import Metrics
 from yoloship.data.records import Split, spread
-from yoloship.data.scoring import detect_files, score
+from yoloship.data.scoring import detect_files, evaluation_settings, score
 from yoloship.model.graph import Model
 from yoloship.model.passes.fuse import fuse
 from yoloship.runtime.backends import open_runner
@@ -24,5 +24,5 @@ class Validation(NamedTuple):
 def validate(model: Model, split: Split, device: torch.device) -> Validation:
     # Plain, since training needs no CUDA extra, and tuning would start anew for each epoch.
     runner = open_runner(fuse(model), RunOptions(device=str(device), form="plain"))
-    found = list(detect_files(runner, split.paths))
+    found = list(detect_files(runner, split.paths, evaluation_settings(runner.manifest, split)))
     return Validation(score(split, found), dict(spread(list(enumerate(found)), EXAMPLES)))
