@@ -7,9 +7,8 @@ from typing import Any
 from yoloship.data.classes import match_classes
 from yoloship.data.load import open_dataset
 from yoloship.data.metrics import Metrics
-from yoloship.data.scoring import detect_files, score
+from yoloship.data.scoring import detect_files, evaluation_settings, score
 from yoloship.files import PathLike
-from yoloship.runtime.detections import Settings
 from yoloship.runtime.detector import Detector
 
 log = logging.getLogger(__name__)
@@ -28,7 +27,7 @@ def evaluate(
     """Score a split (by default the validation one). `model_options` go to `Detector`."""
     labelled = open_dataset(data, images).evaluation_split(split)
     with Detector(model, **model_options) as detector:
-        preset = Settings.for_evaluation(detector.manifest)
+        preset = evaluation_settings(detector.manifest, labelled)
         settings = replace(
             preset,
             conf=preset.conf if conf is None else conf,
