@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -14,7 +15,10 @@ from tests.runtime import toy
 from tests.runtime.toy import NAMES, assert_one_line_error, write_checkpoint, write_onnx
 from yoloship import Detector
 from yoloship.cli.eval import command
+from yoloship.data.load import open_dataset
 from yoloship.export import export
+from yoloship.train.report import class_table
+from yoloship.train.validate import validate
 from yoloship.workflows import eval as evaluate
 
 FILES = [f"{index}.png" for index in range(5)]
@@ -97,6 +101,26 @@ def test_the_table_has_a_row_for_each_class_and_for_all(cli, checkpoint, labels)
     assert (code, heading) == (0, ["AP", "AP50", "AP75"])
     assert [row[0] for row in classes] == [each.name for each in metrics.per_class if each.objects]
     assert total[:4] == ["all,", "5", "images", f"{metrics.ap:.4f}"]
+
+
+def test_the_detectors_own_cap_rises_with_the_labels_in_eval_and_in_training(cli, tmp_path):
+    model = toy.toy_model("256x256", names=("cat",))
+    checkpoint = write_checkpoint(tmp_path, model)
+    with Detector(checkpoint) as detector:
+        photo = toy.write_picture(tmp_path / "0.png", toy.picture(0, 256, 256))
+        found = detector(photo, conf=0.001, iou=0.65, max_detections=600)
+    found = found[(found.xyxy[:, 2:] > found.xyxy[:, :2]).all(1)][:500]
+    truths = [{"bbox": [x, y, u - x, v - y]} for x, y, u, v in found.xyxy.tolist()]
+    data = write(tmp_path / "labels.json", coco_json(["0.png"], truths, {1: "cat"}))
+
+    _, out, err = cli("eval", checkpoint, "--data", data)
+    split = open_dataset(data).evaluation_split(None)
+    in_training = validate(model, split, torch.device("cpu")).metrics
+
+    assert "at most 1000 boxes" in err
+    assert f"{in_training.ap75:.4f}\nAn image has 500 labels" in out
+    assert in_training.ar100 == 1
+    assert "not COCO's 100" in class_table(in_training)
 
 
 def test_a_truncated_image_stops_the_run_by_name(cli, checkpoint, tmp_path):
