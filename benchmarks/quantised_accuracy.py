@@ -25,7 +25,7 @@ FORMS: dict[str, tuple[Precision, Target]] = {
 }
 COLUMNS = (
     *("Model", "Form", "Scored on", "FP32 AP", "AP", "Loss"),
-    *("Loss at the gate", "Layers kept in float", "Multiply-adds quantised"),
+    *("Loss at the gate", "Its 90% interval", "Layers kept in float", "Multiply-adds quantised"),
 )
 
 
@@ -61,9 +61,12 @@ def rows(name: str, forms: list[str], shared: Path, folder: Path) -> Iterator[tu
         exported = export(source, precision=precision, target=target, data=data, out=out)
         record, found = exported.manifest.quantisation, score(out)
         assert record is not None
+        gate = record.gates[0]
+        assert gate.interval is not None
         yield (
             *(name, form, f"{Path(case.scored_data).name} {case.scored_split or ''}".strip()),
-            *(f"{ap:.4f}" for ap in (reference, found, reference - found, record.gates[0].loss)),
+            *(f"{ap:.4f}" for ap in (reference, found, reference - found, gate.loss)),
+            "{:.4f} to {:.4f}".format(*gate.interval),
             *(str(len(record.float_layers)), f"{record.share:.1%}"),
         )
 

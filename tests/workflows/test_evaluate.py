@@ -10,7 +10,7 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from tests.data.builders import coco_json, write
+from tests.data.builders import coco_json, write, yolo_set
 from tests.runtime import toy
 from tests.runtime.toy import NAMES, assert_one_line_error, write_checkpoint, write_onnx
 from yoloship import Detector
@@ -151,6 +151,15 @@ def test_class_names_print_under_any_locale(tmp_path, monkeypatch):
 )
 def test_a_mistake_is_one_line(cli, checkpoint, labels, arguments, cause):
     assert_one_line_error(cli("eval", checkpoint, "--data", labels, *arguments), cause)
+
+
+def test_a_data_yaml_without_the_eval_extra_gives_its_install_command(tmp_path):
+    data = yolo_set(tmp_path, "")
+
+    result = toy.run_cli("eval", write_onnx(tmp_path), "--data", data, without=["yaml"])
+
+    outcome = result.returncode, result.stdout, result.stderr
+    assert_one_line_error(outcome, "yaml", 'pip install ".[eval]"')
 
 
 def test_a_really_trained_model_and_its_onnx_file_score_the_reference_figures(shared, tmp_path):

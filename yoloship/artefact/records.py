@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from yoloship.errors import ModelError
 
 TOP_K_LIMIT = 3840  # TensorRT's; also how many boxes enter the NMS inside a graph
+INTERVAL_LIMITS = 2  # the top of a loss's interval may reach this many times the gate's limit
 
 Target = Literal["cpu", "tensorrt"]  # whose kernels the Q/DQ nodes are placed for
 Norm = Literal["max", "rms"]
@@ -32,6 +33,7 @@ class GateResult(Struct, frozen=True):
     reference: float  # the float model's figure
     found: float
     limit: float
+    interval: tuple[float, float] | None = None  # of the loss, paired, 90%; 0.1.0 stored none
 
     @property
     def loss(self) -> float:
@@ -39,13 +41,24 @@ class GateResult(Struct, frozen=True):
 
     @property
     def passed(self) -> bool:
-        return self.loss <= self.limit
+        highest = self.interval[1] if self.interval else self.loss
+        return self.loss <= self.limit and highest <= INTERVAL_LIMITS * self.limit
+
+    @property
+    def undecided(self) -> bool:
+        """The loss is within the limit, but the images are too few to be sure of that."""
+        return self.loss <= self.limit and not self.passed
 
     def __str__(self) -> str:
         name = "AP" if self.metric == "ap" else "agreement with FP32"
+        interval = "no interval"
+        if self.interval:
+            interval = "90% interval {:.4f} to {:.4f}".format(*self.interval)
+        if self.undecided:
+            interval += f", which must end by {INTERVAL_LIMITS * self.limit:g}"
         return (
             f"{name} {self.reference:.4f} to {self.found:.4f} on {self.images} held-out images "
-            f"(loss {self.loss:.4f}, limit {self.limit:g}); "
+            f"(loss {self.loss:.4f}, {interval}, limit {self.limit:g}); "
             f"sensitive layers in float: {len(self.float_layers)}"
         )
 

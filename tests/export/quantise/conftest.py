@@ -17,9 +17,9 @@ def cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
-    """A plain folder of six pictures."""
+    """A plain folder of 30 pictures, the fewest that leave the gate its 20."""
     folder = tmp_path_factory.mktemp("photos")
-    for number in range(6):
+    for number in range(30):
         cv2.imwrite(str(folder / f"{number}.png"), structured_picture(Canvas(80, 64), number))
     return folder
 

@@ -5,6 +5,7 @@ import msgspec
 import numpy as np
 import pytest
 
+from tests.runtime.toy import picture, write_picture
 from tests.support import letterbox_batch
 from tests.train.shapes import write_shapes
 from yoloship.artefact.manifest import Canvas
@@ -83,21 +84,22 @@ def test_calibration_memory_does_not_grow_with_the_number_of_images(float_onnx, 
 
 
 def test_training_images_calibrate_and_validation_images_gate(tmp_path):
-    samples = choose_samples(write_shapes(tmp_path, train=5, val=3))
+    samples = choose_samples(write_shapes(tmp_path, train=5, val=20))
 
     assert [path.stem for path in samples.calibration] == [f"train{n}" for n in range(5)]
-    assert [path.stem for path in samples.gate] == ["val0", "val1", "val2"]
+    assert {path.stem for path in samples.gate} == {f"val{n}" for n in range(20)}
     assert [sample.path for sample in samples.labels.samples] == samples.gate
 
 
-def test_a_plain_folder_is_divided_and_copies_of_calibration_images_never_gate(photos, tmp_path):
-    folder = shutil.copytree(photos, tmp_path / "photos")
-    shutil.copy(folder / "0.png", folder / "1.png")
+def test_a_plain_folder_is_divided_and_copies_of_calibration_images_never_gate(tmp_path):
+    for number in range(33):
+        write_picture(tmp_path / f"{number:02}.png", picture(number))
+    shutil.copy(tmp_path / "00.png", tmp_path / "01.png")
 
-    samples = choose_samples(folder)
+    samples = choose_samples(tmp_path)
 
-    assert [path.stem for path in samples.calibration] == ["0", "3"]
-    assert [path.stem for path in samples.gate] == ["2", "4", "5"]
+    assert [int(path.stem) for path in samples.calibration] == list(range(0, 33, 3))
+    assert [int(path.stem) for path in samples.gate] == [n for n in range(2, 33) if n % 3]
     assert samples.labels is None
 
 
@@ -110,5 +112,5 @@ def test_a_dataset_whose_splits_are_the_same_images_is_divided(shared):
 
 
 def test_one_image_cannot_both_calibrate_and_gate(photos):
-    with pytest.raises(DataError, match="none is left to measure the loss on"):
+    with pytest.raises(DataError, match="calibration does not use, and has 0"):
         choose_samples(photos / "0.png")

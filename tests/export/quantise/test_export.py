@@ -44,16 +44,17 @@ def test_an_int8_file_is_for_the_cpu_small_and_records_its_gate(int8, float_onnx
     assert len(found) > 0
     assert (record.target, record.float_layers) == ("cpu", ())
     assert [(gate.target, gate.metric, gate.images) for gate in record.gates] == [
-        ("cpu", "agreement", 4),
-        ("tensorrt", "agreement", 4),
+        ("cpu", "agreement", 20),
+        ("tensorrt", "agreement", 20),
     ]
+    assert all(gate.interval[0] < gate.loss < gate.interval[1] for gate in record.gates)
     assert int8.stat().st_size < 0.7 * float_onnx.stat().st_size
 
 
 def test_an_int8_file_builds_an_engine_with_no_images_cache_or_torch(int8, checkpoint, tmp_path):
     engine = tmp_path / "int8.engine"
     script = (
-        "import sys; sys.modules['torch'] = sys.modules['faster_coco_eval'] = None\n"
+        "import sys; sys.modules['torch'] = sys.modules['yaml'] = None\n"
         "from yoloship.export import export; export(sys.argv[1], 'trt', out=sys.argv[2])"
     )
     environment = ["env", f"XDG_CACHE_HOME={tmp_path}"]
@@ -143,7 +144,7 @@ def test_a_model_that_finds_nothing_cannot_pass_the_gate(checkpoint, photos, tmp
 
 @pytest.mark.parametrize("names", [("cat", "dog"), ("disc", "square")], ids=["no AP", "others"])
 def test_labels_that_show_nothing_give_way_to_the_float_models_boxes(float_onnx, tmp_path, names):
-    data = write_shapes(tmp_path / "data", train=2, val=2, names=names)
+    data = write_shapes(tmp_path / "data", train=2, val=20, names=names)
 
     exported = export(float_onnx, precision="fp8", data=data, max_loss=LAX, out=tmp_path)
 

@@ -125,7 +125,7 @@ def test_each_layout_wraps_the_very_network_of_a_plain_export(
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     options = {"precision": precision}
     if precision == "int8":
-        for variant in range(3):
+        for variant in range(30):
             write_picture(tmp_path / f"photos/{variant}.png", picture(variant))
         options |= {"data": tmp_path / "photos", "max_loss": 0.95}
 

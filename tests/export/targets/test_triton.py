@@ -118,7 +118,7 @@ def test_int8_goes_to_the_backend_that_it_was_laid_out_for(
     cli, tmp_path, monkeypatch, target, platform, kinds
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    for variant in range(3):
+    for variant in range(30):
         write_picture(tmp_path / f"photos/{variant}.png", picture(variant))
     int8 = "--precision", "int8", "--data", tmp_path / "photos", "--max-loss", 0.95
 

@@ -7,11 +7,14 @@ import numpy as np
 
 from yoloship.artefact.reader import OnnxModel
 from yoloship.artefact.records import GateResult
+from yoloship.data.bootstrap import Resampled, paired_loss, resample
 from yoloship.data.classes import match_classes
+from yoloship.data.matching import counted_labels
+from yoloship.data.metrics import cap_notes, detection_cap
 from yoloship.data.records import Sample, Split
-from yoloship.data.scoring import detect_files, score
+from yoloship.data.scoring import detect_files, evaluation_settings, score
 from yoloship.errors import DataError
-from yoloship.export.quantise.samples import Samples
+from yoloship.export.quantise.samples import MIN_GATE_IMAGES, Samples
 from yoloship.runtime.backends import open_each
 from yoloship.runtime.detections import Detections, Settings
 from yoloship.runtime.runner import ON_CPU, Runner
@@ -19,7 +22,7 @@ from yoloship.runtime.runner import ON_CPU, Runner
 MIN_AP = 0.05  # under this, the labels cannot tell a broken model from the float one
 # Of the detection threshold: a box that scores less is neither required nor counted against.
 DOUBTFUL_SHARE = 0.2
-MAX_REQUIRED = 50  # boxes in an image: well within the 100 that AP looks at
+MAX_REQUIRED = 50  # boxes in an image: well within the 300 that the *eval* preset keeps
 
 log = logging.getLogger(__name__)
 
@@ -28,27 +31,45 @@ class Gate:
     def __init__(self, reference: Runner, samples: Samples, limit: float) -> None:
         self._samples, self._limit = samples, limit
         self._by_agreement = False
-        found = list(detect_files(reference, samples.gate))
+        self._settings = evaluation_settings(reference.manifest, samples.labels)
+        found = list(detect_files(reference, samples.gate, self._settings))
         if not (samples.labels and self._use_labels(samples.labels, found)):
             self._use_boxes(found)
+        self._check_evidence()
 
     def measure(self, model: OnnxModel) -> GateResult:
         """On the worst of the backends that could run it here, which round at different places."""
-        record, found = model.manifest.quantisation, 1.0
+        record, losses = model.manifest.quantisation, []
         assert record is not None
         for runner in open_each(model, ON_CPU):
-            found = min(found, self._score(detect_files(runner, self._samples.gate)))
-            if self._reference - found > self._limit:
+            scores = self._score(detect_files(runner, self._samples.gate, self._settings))
+            losses.append(paired_loss(self._reference, scores))
+            loss, low, high = map(max, zip(*losses, strict=True))
+            result = GateResult(
+                target=record.target,
+                float_layers=record.float_layers,
+                metric="agreement" if self._by_agreement else "ap",
+                images=len(self._samples.gate),
+                reference=self._reference.value,
+                found=self._reference.value - loss,
+                limit=self._limit,
+                interval=(low, high),
+            )
+            if not result.passed:
                 break
-        return GateResult(
-            target=record.target,
-            float_layers=record.float_layers,
-            metric="agreement" if self._by_agreement else "ap",
-            images=len(self._samples.gate),
-            reference=self._reference,
-            found=found,
-            limit=self._limit,
-        )
+        return result
+
+    def _check_evidence(self) -> None:
+        """Backgrounds make up the number of images, but cannot show an object being lost."""
+        samples = self._truth.samples
+        showing = sum(bool(counted_labels(each.published or each).any()) for each in samples)
+        if showing < MIN_GATE_IMAGES:
+            held = "a box that the float model is sure of" if self._by_agreement else "a label"
+            raise DataError(
+                f"Only {showing} of the {len(samples)} held-out images have {held}, and the "
+                f"accuracy gate needs {MIN_GATE_IMAGES}. Give more images of the model's objects "
+                "with --data."
+            )
 
     def _use_labels(self, labels: Split, found: list[Detections]) -> bool:
         try:
@@ -57,12 +78,15 @@ class Gate:
             log.warning("The labels are of other classes, so the float model's boxes stand in.")
             return False
         self._reference = self._score(found)
-        if self._reference < MIN_AP:
+        if self._reference.value < MIN_AP:
             log.warning(
                 "The float model scores %.3f AP on these labels, so its own boxes stand in.",
-                self._reference,
+                self._reference.value,
             )
-        return self._reference >= MIN_AP
+            return False
+        for note in cap_notes(detection_cap(labels)):
+            log.info("%s", note)
+        return True
 
     def _use_boxes(self, found: list[Detections]) -> None:
         solid = [boxes[(boxes.xyxy[:, 2:] > boxes.xyxy[:, :2]).all(axis=1)] for boxes in found]
@@ -84,12 +108,10 @@ class Gate:
         self._by_agreement = True
         self._reference = self._score(found)
 
-    def _score(self, found: Iterable[Detections]) -> float:
+    def _score(self, found: Iterable[Detections]) -> Resampled:
         metrics = score(self._truth, found, self._class_id)
         if not self._by_agreement:
-            return metrics.ap
+            return resample(metrics)
         # Stricter overlaps count shifts that labels would not, and a plain mean over classes would
         # hang on those with a box or two.
-        present = [each for each in metrics.per_class if each.objects]
-        scores = [each.ap50 or 0 for each in present]
-        return float(np.average(scores, weights=[each.objects for each in present]))
+        return resample(metrics, "ap50", by_objects=True)

@@ -13,7 +13,7 @@ from yoloship.files import PathLike, sha256_of
 
 CALIBRATION_IMAGES, GATE_IMAGES = 128, 500  # at most
 CALIBRATION_SHARE = 3  # with one pool of images, one in this many calibrates
-FEW_GATE_IMAGES = 50
+MIN_GATE_IMAGES = 20  # with fewer, the interval of the loss is itself not to be trusted
 _SPLIT_ORDER = {"train": -1, "test": 1, "val": 2}
 
 log = logging.getLogger(__name__)
@@ -41,16 +41,18 @@ def choose_samples(data: PathLike | None, images: PathLike | None = None) -> Sam
     pool = labelled.paths if labelled else image_paths(data, images)
     calibration = spread(sorted(set(training) - set(pool)), CALIBRATION_IMAGES)
     gate = _unused(pool, calibration)
-    if not (calibration and gate):
+    if divided := not (calibration and gate):
         calibration = spread(pool[::CALIBRATION_SHARE], CALIBRATION_IMAGES)
         gate = _unused(pool, calibration)
-    if not gate:
+    if len(gate) < MIN_GATE_IMAGES:
+        needed = MIN_GATE_IMAGES * CALIBRATION_SHARE // (CALIBRATION_SHARE - 1)
+        remedy = f"Give at least {needed}, since one in {CALIBRATION_SHARE} calibrates"
+        if labelled and not divided:
+            remedy = f"Add images to split '{labelled.name}', or give a folder of unlabelled ones"
         raise DataError(
-            f"{data}: calibration takes every distinct image, and none is left to measure the "
-            f"loss on. Give more: {CALIBRATION_IMAGES + FEW_GATE_IMAGES} are plenty."
+            f"{data}: the accuracy gate needs {MIN_GATE_IMAGES} distinct images that calibration "
+            f"does not use, and has {len(gate)}. {remedy}; a few hundred are best."
         )
-    if len(gate) < FEW_GATE_IMAGES:
-        log.warning("Only %d images are left to measure the loss on, so it is rough.", len(gate))
     if labelled:
         sample_of = {sample.path: sample for sample in labelled.samples}
         labelled = replace(labelled, samples=[sample_of[path] for path in gate])
@@ -65,7 +67,10 @@ def _labelled(data: PathLike, images: PathLike | None) -> Dataset | None:
 
 
 def _unused(pool: list[Path], calibration: list[Path]) -> list[Path]:
-    """A copy of a calibration image under another name counts as used."""
+    """A copy of a calibration image under another name counts as used, and other copies once."""
     chosen, contents = set(calibration), set(map(sha256_of, calibration))
     rest = spread([path for path in pool if path not in chosen], GATE_IMAGES)
-    return [path for path in rest if sha256_of(path) not in contents]
+    distinct: dict[str, Path] = {}
+    for path in rest:
+        distinct.setdefault(sha256_of(path), path)
+    return [path for content, path in distinct.items() if content not in contents]

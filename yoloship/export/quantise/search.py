@@ -11,6 +11,7 @@ from yoloship.artefact.reader import OnnxModel
 from yoloship.artefact.records import GateResult, Target
 from yoloship.errors import ModelError, ParityError
 from yoloship.export.quantise.calibration import calibrate
+from yoloship.export.quantise.gate import Gate
 from yoloship.export.quantise.plan import QuantisationPlan, as_written, float_network
 from yoloship.export.quantise.qdq import dequantised
 from yoloship.export.quantise.samples import Samples
@@ -26,13 +27,11 @@ def quantise_within_limit(
     model: OnnxModel, precision: Precision, target: Target, samples: Samples, max_loss: float
 ) -> OnnxModel:
     """Keep ever more of the most sensitive layers in float, up to half, until the gate passes."""
-    from yoloship.export.quantise.gate import Gate  # it alone needs the `eval` extra
-
     manifest = model.manifest
     network = float_network(model.proto, manifest)
     reference = open_runner(model._replace(proto=network.proto), PLAIN)
-    plan = QuantisationPlan(calibrate(network, manifest, samples.calibration), precision, target)
     gate, layers = Gate(reference, samples, max_loss), network.layers(precision)
+    plan = QuantisationPlan(calibrate(network, manifest, samples.calibration), precision, target)
 
     @cache
     def ranking() -> list[str]:
@@ -54,6 +53,12 @@ def quantise_within_limit(
         return candidate, result
 
     chosen, result = search(network, target, 0)
+    if result.undecided:
+        raise ParityError(
+            f"{result.images} images cannot show that {precision} keeps its accuracy, so nothing "
+            f"was written: {result}. Give more with --data (four times as many halve the "
+            "interval), use --precision fp16, or raise --max-loss."
+        )
     if not result.passed:
         raise ParityError(
             f"{precision} loses too much, so nothing was written: {result}. Use --precision fp16, "
