@@ -74,9 +74,8 @@ Detector(sys.argv[1])(sys.argv[2])
     [
         (toy.write_onnx, ["bench"], "onnxruntime", "cpu"),
         (toy.write_checkpoint, ["export"], "torch", "export"),
-        (toy.write_onnx, ["eval", "--data", "dataset"], "faster_coco_eval", "eval"),
     ],
-    ids=["cpu", "export", "eval"],
+    ids=["cpu", "export"],
 )
 def test_a_missing_extra_gives_its_install_command(folder, write, arguments, absent, extra):
     result = toy.run_cli(*arguments, write(folder), without=[absent, "openvino"])

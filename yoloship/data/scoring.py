@@ -12,6 +12,7 @@ from yoloship.data.metrics import Evaluator, Metrics, detection_cap
 from yoloship.data.records import Split
 from yoloship.media.frames import Frame
 from yoloship.media.sources import read_batches
+from yoloship.runtime.depth import Depth
 from yoloship.runtime.detections import DETECTIONS_LIMIT, Detections, Settings
 from yoloship.runtime.detector import Detector
 from yoloship.runtime.runner import Runner
@@ -35,6 +36,7 @@ def detect_files(
     paths: Sequence[Path],
     settings: Settings | None = None,
     threads: int | None = None,
+    depth: Depth = None,
 ) -> Iterator[Detections]:
     """By default with the *eval* preset; to score, give `evaluation_settings`. `threads` decode."""
     chosen = settings or Settings.for_evaluation(runner.manifest)
@@ -46,7 +48,7 @@ def detect_files(
         return runner.detect([each.pixels for each in frames if each.pixels is not None], chosen)
 
     shown = tqdm(paths, "eval", leave=False, disable=None)
-    batches = read_batches(shown, runner.manifest.batch.max, threads)
+    batches = read_batches(shown, runner.manifest.batch.max, threads, depth)
     for found in on_streams(detect, batches, runner.streams):
         yield from found
 

@@ -14,6 +14,7 @@ from yoloship.artefact.reader import artefact_kind, read_manifest
 from yoloship.data.classes import match_classes
 from yoloship.data.load import open_dataset
 from yoloship.data.records import Split, spread
+from yoloship.data.scoring import detect_files, evaluation_settings, score
 from yoloship.errors import DataError, ModelError
 from yoloship.files import PathLike
 from yoloship.runtime.backends import open_runner
@@ -37,10 +38,10 @@ def labelled_split(data: PathLike | None, images: PathLike | None) -> Split | No
 
 
 def average_precision(runner: Runner, split: Split, class_id: np.ndarray, limit: int) -> float:
-    from yoloship.data.scoring import detect_files, score  # it needs the `eval` extra
-
     part = replace(split, samples=spread(split.samples, limit))
-    return score(part, detect_files(runner, part.paths), class_id).ap
+    return score(
+        part, detect_files(runner, part.paths, evaluation_settings(runner.manifest, part)), class_id
+    ).ap
 
 
 def with_size(model: PathLike, options: ModelOptions, split: Split | None) -> ModelOptions:

@@ -13,7 +13,7 @@ from yoloship.artefact.reader import OnnxModel, artefact_kind, onnx_beside, open
 from yoloship.artefact.records import Target
 from yoloship.data.classes import match_classes
 from yoloship.data.records import Split
-from yoloship.errors import DataError, ImageError, MissingExtraError, ModelError
+from yoloship.errors import DataError, ImageError, ModelError
 from yoloship.export.accuracy import (
     MIN_AP,
     REPORT_IMAGES,
@@ -175,7 +175,7 @@ def _report_ap(exported: Exported, labels: Split) -> float | None:
         with closing(open_runner(model, AUTO if engine and engine.ran else ON_CPU)) as runner:
             class_id = match_classes(runner.manifest.names, labels.names)
             ap = average_precision(runner, labels, class_id, REPORT_IMAGES)
-    except (DataError, ImageError, MissingExtraError) as error:
+    except (DataError, ImageError) as error:
         log.warning("Its AP is not measured. %s", error)
         return None
     count, size = min(len(labels.samples), REPORT_IMAGES), exported.manifest.canvas

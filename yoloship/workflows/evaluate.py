@@ -44,11 +44,7 @@ def evaluate(
             ),
         )
         data_class = match_classes(detector.names, labelled.names)
-        found = (
-            detect_files(detector, labelled.paths, settings, detector.threads)
-            if detector.depth is None
-            else (detector.detect([path], settings)[0] for path in labelled.paths)
-        )
+        found = detect_files(detector, labelled.paths, settings, detector.threads, detector.depth)
         return score(labelled, found, data_class)
 
 
