@@ -1,6 +1,8 @@
 """Write small datasets in each format."""
 
 import json
+import os
+import zlib
 
 import numpy as np
 from PIL import Image
@@ -21,8 +23,10 @@ def write(path, text):
 
 
 def picture(path, size=(WIDTH, HEIGHT), **options):
+    """Noise that follows from the last parts of the path, so that no picture is a copy."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    noise = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)
+    seed = zlib.crc32(os.fsencode("/".join(path.parts[-4:])))
+    noise = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)
     Image.fromarray(noise).save(path, **options)
     return path
 

@@ -51,7 +51,8 @@ def sideways():
         ("0.5 0.5 0.5 0.2 0.4", "class 0.5"),
         ("cat 0.5 0.5 0.2 0.4", "must be a number"),
         ("0 0.5 0.5 0.2", "4 values"),
-        ("0 0.5 0.5 0.2 0.4 0.9", "6 values"),
+        ("0 0.5 0.5 0.2 0.4 1.57", "6 values"),
+        ("0 1 0.5 0.5 0.2 0.4", "track id"),
     ],
 )
 def test_a_wrong_yolo_line_stops_the_run(tmp_path, line, cause):

@@ -12,7 +12,8 @@ from tqdm import tqdm
 
 from yoloship.data.faults import Fault, FaultKind, unreadable
 from yoloship.data.formats.listing import Entry, Listing
-from yoloship.data.headers import size_if_whole
+from yoloship.data.headers import measure_image
+from yoloship.data.ledger import Ledger
 from yoloship.data.records import Sample, Split
 from yoloship.errors import ImageError
 
@@ -28,11 +29,13 @@ Table = NDArray[np.float64]  # (boxes, _COLUMNS): every `Row` of a split
 _Finding = tuple[FaultKind, NDArray[np.bool_], str]  # the rows with a fault, and its cause
 
 
-def read_split(source: Listing, name: str, origin: Path) -> tuple[Split, list[Fault]]:
+def read_split(
+    source: Listing, name: str, origin: Path, ledger: Ledger
+) -> tuple[Split, list[Fault]]:
     """The usable samples and every fault. `origin` takes the faults of the split as a whole."""
     faults: list[Fault] = []
     entries = tqdm(
-        source.readers[name](faults),
+        ledger.recorded(source.readers[name](faults)),
         f"Reading {name}",
         unit=" images",
         delay=2,
@@ -84,7 +87,7 @@ def _measured(
             faults.append(Fault(kind, entry.file, None, f"{entry.image} {cause}"))
             continue
         try:
-            size = size_if_whole(entry.image)
+            size, signature = measure_image(entry.image)
         except ImageError as error:
             faults.append(unreadable(FaultKind.UNUSABLE_IMAGE, entry.image, error))
             continue
@@ -95,7 +98,7 @@ def _measured(
             continue
         values.extend(chain.from_iterable(entry.rows))
         counts.append(len(entry.rows))
-        images.append(Entry(entry.image, entry.file, size=size))
+        images.append(Entry(entry.image, entry.file, size=size, signature=signature))
     table = np.array(values).reshape(-1, _COLUMNS)
     return images, table, np.repeat(np.arange(len(images)), counts)
 
@@ -173,9 +176,8 @@ def _samples(
         assert entry.size
         rows = slice(start, stop)
         optional = difficult[rows] if with_difficult else None, area[rows] if with_area else None
-        samples.append(
-            Sample(entry.image, *entry.size, xyxy[rows], class_id[rows], crowd[rows], *optional)
-        )
+        labels = xyxy[rows], class_id[rows], crowd[rows], *optional
+        samples.append(Sample(entry.image, *entry.size, *labels, signature=entry.signature))
     return samples
 
 

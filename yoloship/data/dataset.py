@@ -1,20 +1,20 @@
 """A dataset's splits: read on first use, with a held-out part where none is for validation."""
 
-import hashlib
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from yoloship.data.checks import read_split
+from yoloship.data.copies import originals
 from yoloship.data.faults import Fault, stop_if_fatal, summarise
 from yoloship.data.formats.layout import WHOLE, canonical_split
 from yoloship.data.formats.listing import Listing
+from yoloship.data.holdout import hold_out
+from yoloship.data.ledger import Ledger
 from yoloship.data.records import Split
 from yoloship.errors import DataError
-
-HELD_OUT_SHARE = 0.2
-MAX_HELD_OUT = 5000
 
 logger = logging.getLogger(__name__)
 
@@ -22,19 +22,41 @@ logger = logging.getLogger(__name__)
 class Dataset:
     """Labelled images in any format. Open one with `open_dataset`."""
 
-    def __init__(self, path: Path, source: Listing, seed: int = 0) -> None:
+    def __init__(
+        self,
+        path: Path,
+        source: Listing,
+        seed: int = 0,
+        images: Path | None = None,
+        legacy: bool = False,
+    ) -> None:
         self.path, self.format, self.names = path, source.format, source.names
         self.split_names = tuple(source.readers)  # those that the data itself has
         self.faults = source.faults  # those that belong to no one split
-        self._source, self._seed = source, seed
+        self._source, self._seed, self._legacy = source, seed, legacy
+        self._ledger = Ledger(source, path, images)
         self._read: dict[str, tuple[Split, list[Fault]]] = {}
         self._accepted: set[str] = set()
+        self._listed: dict[str, set[Path]] = {}  # the images of splits that are not checked
 
     def read(self, name: str) -> tuple[Split, list[Fault]]:
         """One of `split_names` as far as it is usable, with its faults. Raises for none."""
         if name not in self._read:
-            self._read[name] = read_split(self._source, name, self.path)
+            self._read[name] = read_split(self._source, name, self.path, self._ledger)
         return self._read[name]
+
+    @cached_property
+    def unaccounted(self) -> list[Fault]:
+        """A fault for each image and label file that no split uses or reports."""
+        reported = list(self.faults)
+        for name, read in self._source.readers.items():
+            if name in self._read:
+                reported += self._read[name][1]
+                continue
+            with suppress(DataError):  # a split that is not used cannot stop the run
+                entries = self._ledger.recorded(read(reported))
+                self._listed[name] = {entry.image for entry in entries}
+        return self._ledger.audit(reported)
 
     def split(self, name: str) -> Split:
         """A checked split. `train` and `val` are always what `training_splits` gives."""
@@ -53,10 +75,16 @@ class Dataset:
         if not self._pool():
             raise DataError(f"{self.path}: none of {', '.join(self.split_names)} is for training.")
         train, val = self.split("train"), self.split(self._held_out_name() or "val")
-        if shared := shared_images(train, val):
+        self._account_for_every_file()
+        used = {*train.paths, *val.paths} if self._listed else set()
+        for name, paths in self._listed.items():
+            if aside := len(paths - used):
+                logger.info(f"{aside:,} images of split '{name}' are set aside.")
+        if shared := originals(val.samples, train.samples):
             logger.warning(
-                f"{shared:,} of {len(val.samples):,} validation images are training images too, "
-                "so the validation AP will flatter the model."
+                f"{len(shared):,} of {len(val.samples):,} validation images are training images "
+                "too, or copies of them, so the validation AP will flatter the model; first "
+                f"{next(iter(shared))}."
             )
         return train, val
 
@@ -70,7 +98,15 @@ class Dataset:
                 f"{self.path} has one split, which is scored whole. For a model trained on it, "
                 "--split val scores the part that training held out."
             )
-        return self._checked(only)
+        split = self._checked(only)
+        self._account_for_every_file()
+        return split
+
+    def _account_for_every_file(self) -> None:
+        if not self._legacy:
+            stop_if_fatal(self.unaccounted, f"{self.path}: labels would be lost or misread.")
+            for line in summarise(self.unaccounted):
+                logger.warning(line)
 
     def _pool(self) -> str | None:
         """The split that training images come from."""
@@ -87,7 +123,7 @@ class Dataset:
         return "holdout" if self._pool() == "val" else None
 
     def _training_part(self, name: str) -> Split:
-        pool = self._checked(self._pool() or WHOLE)
+        pool = self._pooled
         if held_out_name := self._held_out_name():
             held_out = self._held_out
             if name == held_out_name:
@@ -105,20 +141,29 @@ class Dataset:
         return replace(pool, name=name, samples=samples)
 
     @cached_property
+    def _pooled(self) -> Split:
+        """The training split, with the labelled images that lie outside every split."""
+        pool = self._checked(self._pool() or WHOLE)
+        extras = (WHOLE,) if self._source.selective else ("trainval", WHOLE)
+        for name in () if self._legacy else extras:
+            if name == pool.name or name not in self.split_names:
+                continue
+            # Splits are often cut from a whole that stays in place, and must not get it back.
+            others = [self.read(n)[0] for n in ("val", "test") if n in self.split_names]
+            placed = [sample for split in (pool, *others) for sample in split.samples]
+            samples = self._checked(name).samples
+            copies = originals(samples, placed)
+            fresh = [sample for sample in samples if sample.path not in copies]
+            logger.warning(
+                f"{len(fresh):,} images of '{name}' join '{pool.name}'; "
+                f"{len(copies):,} more are in a split already."
+            )
+            pool = replace(pool, samples=[*pool.samples, *fresh])
+        return pool
+
+    @cached_property
     def _held_out(self) -> set[Path]:
-        """Chosen by a hash of each name, so the choice survives a move and another format."""
-        samples = self._checked(self._pool() or WHOLE).samples
-        # Roboflow names its augmented copies PHOTO.rf.HASH; they must stay on one side.
-        photos = [sample.path.stem.partition(".rf.")[0] for sample in samples]
-        labelled = {p for p, s in zip(photos, samples, strict=True) if False in s.crowd.tolist()}
-        if len(labelled) < 2:
-            raise DataError(f"{self.path}: one labelled image is too few to hold any out.")
-        share = min(HELD_OUT_SHARE, MAX_HELD_OUT / len(samples))
-        chosen = set()
-        for names, least in ((labelled, 1), (set(photos) - labelled, 0)):
-            ranked = sorted(names, key=lambda name: _digest(f"{self._seed}/{name}"))
-            chosen.update(ranked[: max(least, round(share * len(names)))])
-        return {s.path for photo, s in zip(photos, samples, strict=True) if photo in chosen}
+        return hold_out(self._pooled.samples, self._seed, self.path, join_copies=not self._legacy)
 
     def _checked(self, name: str) -> Split:
         split, faults = self.read(name)
@@ -128,12 +173,3 @@ class Dataset:
                 logger.warning(f"{name}: {line}")
             self._accepted.add(name)
         return split
-
-
-def shared_images(first: Split, second: Split) -> int:
-    """How many image files are in both splits."""
-    return len({str(s.path) for s in first.samples} & {str(s.path) for s in second.samples})
-
-
-def _digest(text: str) -> bytes:
-    return hashlib.sha256(text.encode(errors="replace")).digest()

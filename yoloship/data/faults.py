@@ -21,6 +21,9 @@ class FaultKind(Enum):
     OUTSIDE_BOX = "box outside its image dropped"
     OVERHANGING_BOX = "box clipped to its image"
     SWAPPED_CORNERS = "box corners put in order"
+    NOT_A_BOX = "shape skipped"
+    SIXTH_COLUMN = "sixth column ignored"
+    COPIED_IMAGE = "image in two splits"
     NO_LABEL_FILE = "image without a label file taken as background"
     UNUSED_FILE = "file not used"
     REPEATED_IMAGE = "image listed again, used once"
@@ -69,7 +72,15 @@ def stop_if_fatal(faults: Sequence[Fault], heading: str) -> None:
 
 
 def summarise(faults: Sequence[Fault]) -> list[str]:
-    """A line for each kind, with its count and its first case."""
-    first = {fault.kind: fault for fault in reversed(faults)}
-    counts = Counter(fault.kind for fault in faults)
-    return [f"{count:,} x {kind.value}; first {first[kind]}" for kind, count in counts.items()]
+    """A line for each kind, and each reason not to use a file, with its count and first case."""
+
+    def heading(fault: Fault) -> str:
+        reason = f" ({fault.cause})" if fault.kind is FaultKind.UNUSED_FILE else ""
+        return fault.kind.value + reason
+
+    first = {heading(fault): fault for fault in reversed(faults)}
+    return [
+        f"{count:,} x {words}; first "
+        f"{first[words].file if first[words].kind is FaultKind.UNUSED_FILE else first[words]}"
+        for words, count in Counter(map(heading, faults)).items()
+    ]

@@ -6,8 +6,11 @@ here. Whatever is unusual goes to the decoder that training uses, which has the 
 
 import os
 import struct
+import zlib
 from io import BufferedReader
 from pathlib import Path
+
+from PIL import Image, TiffImagePlugin
 
 from yoloship.errors import ImageError
 from yoloship.runtime.images import MAX_PIXELS, image_size, load_image
@@ -15,21 +18,35 @@ from yoloship.runtime.images import MAX_PIXELS, image_size, load_image
 _JPEG_START, _JPEG_END, _PNG_END = b"\xff\xd8", b"\xff\xd9", b"IEND\xaeB`\x82"
 _FRAME_MARKERS = (0xFFC0, 0xFFC1, 0xFFC2)  # baseline, extended and progressive
 _METADATA_MARKER = 0xFFE1  # EXIF or XMP, either of which may rotate the picture
+_TIFF_STARTS = (b"II*\0", b"MM\0*")
+_PLAIN_TIFF_MODES = ("L", "RGB", "RGBA", "I;16")
+_PLAIN_TIFF_COMPRESSIONS = ("raw", "packbits", "tiff_lzw", "tiff_adobe_deflate", "tiff_deflate")
+_TAIL_BYTES = 1024
 
 
-def size_if_whole(image: Path) -> tuple[int, int]:
-    """The upright width and height. A cut-off file is an error now, not hours into a training."""
+def measure_image(image: Path) -> tuple[tuple[int, int], int]:
+    """The upright width and height, and `Sample.signature`.
+
+    A file that cannot be decoded is an error now, not hours into a training.
+    """
     try:
         with image.open("rb") as file:
             start = file.read(8)
             size = _plain_jpeg_size(file) if start.startswith(_JPEG_START) else None
-            whole = _ends_properly(file, start)
+            after_header, length = file.tell(), file.seek(0, os.SEEK_END)
+            file.seek(max(0, length - _TAIL_BYTES))
+            tail = file.read()
+            whole = _ends_properly(file, start, tail, after_header, length)
     except OSError as error:
         raise ImageError(f"{image}: {error.strerror}.") from error
     size = size or image_size(image)
     if not whole:
         load_image(image)
-    return size
+    return size, length << 32 | zlib.crc32(tail)
+
+
+def size_if_whole(image: Path) -> tuple[int, int]:
+    return measure_image(image)[0]
 
 
 def _plain_jpeg_size(file: BufferedReader) -> tuple[int, int] | None:
@@ -47,18 +64,36 @@ def _plain_jpeg_size(file: BufferedReader) -> tuple[int, int] | None:
     return None
 
 
-def _ends_properly(file: BufferedReader, start: bytes) -> bool:
-    """TIFF has no end marker and states no length, so it is taken on trust."""
-    after_header, length = file.tell(), file.seek(0, os.SEEK_END)
+def _ends_properly(
+    file: BufferedReader, start: bytes, tail: bytes, after_header: int, length: int
+) -> bool:
+    """False also where only decoding can tell."""
     if start.startswith(b"RIFF"):  # WebP
         return length >= 8 + int.from_bytes(start[4:8], "little")
     if start.startswith(b"BM"):
-        return length >= int.from_bytes(start[2:6], "little")
+        return 0 < int.from_bytes(start[2:6], "little") <= length
+    if start.startswith(_TIFF_STARTS):
+        return _is_plain_whole_tiff(file, length)
     if not start.startswith((_JPEG_START, b"\x89PNG")):
-        return True
+        return False
     end = _JPEG_END if start.startswith(_JPEG_START) else _PNG_END
-    file.seek(max(0, length - len(end)))
-    if file.read() == end:
+    if tail.endswith(end):
         return True
     file.seek(after_header)  # phones append data of their own after the end
     return end in file.read()
+
+
+def _is_plain_whole_tiff(file: BufferedReader, length: int) -> bool:
+    """TIFF has no end marker, but says where each strip of pixels lies."""
+    try:
+        with Image.open(file, formats=["TIFF"]) as image:
+            assert isinstance(image, TiffImagePlugin.TiffImageFile)
+            offsets = image.tag_v2[TiffImagePlugin.STRIPOFFSETS]
+            counts = image.tag_v2[TiffImagePlugin.STRIPBYTECOUNTS]
+            return (
+                image.mode in _PLAIN_TIFF_MODES
+                and image.info["compression"] in _PLAIN_TIFF_COMPRESSIONS
+                and max(map(sum, zip(offsets, counts, strict=True))) <= length
+            )
+    except Exception:  # Pillow raises whatever the damage leads to
+        return False

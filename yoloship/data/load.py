@@ -2,15 +2,18 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from yoloship.data.dataset import Dataset
-from yoloship.data.formats import coco, lines, voc, yolo, yolo_folders
+from yoloship.data.faults import Fault, FaultKind
+from yoloship.data.formats import coco, cvat, labelme, lines, voc, yolo, yolo_folders
 from yoloship.data.formats.layout import (
     IMAGE_FOLDERS,
     LABEL_FOLDERS,
     children,
     dataset_root,
+    files_below,
     files_by_split,
     split_in,
 )
@@ -22,23 +25,26 @@ from yoloship.runtime.images import IMAGE_SUFFIXES, find_images
 _SPLIT_LIST = r"(.*[_-])?(train|val|valid|validation|test|trainval)\d*\.txt"
 _YAML_SUFFIXES = (".yaml", ".yml")
 _EXPECTED = (
-    "Give a data.yaml, a Darknet .data, a COCO .json, a .txt that lists images, "
-    "or a folder with one of those, with VOC XML or with YOLO text labels. Unpack an archive first."
+    "Give a data.yaml, a Darknet .data, a COCO .json, a CVAT .xml, a .txt that lists images, or a "
+    "folder with one of those or with VOC, LabelMe or YOLO labels. Unpack an archive first."
 )
 
 
-def open_dataset(path: PathLike, images: PathLike | None = None, *, seed: int = 0) -> Dataset:
+def open_dataset(
+    path: PathLike, images: PathLike | None = None, *, seed: int = 0, legacy: bool = False
+) -> Dataset:
     """Open labelled images in any format. Labels are read and checked when a split is asked for.
 
     `images` is the images' folder, where it lies apart from the labels. `seed` chooses the
-    held-out part of data that has no validation split.
+    held-out part of data that has no validation split. `legacy` chooses images and classes as
+    0.1.0 did, which only a run begun with it needs.
     """
-    data = _existing(path)
-    if not (source := _recognise(data, _image_folder(images))):
+    data, folder = _existing(path), _image_folder(images)
+    if not (source := _recognise(data, folder, legacy)):
         raise DataError(f"{data}: found no labels. {_EXPECTED}")
     if (count := len(source.names)) > MAX_CLASSES:
         raise DataError(f"{data}: {count:,} classes is over the limit of {MAX_CLASSES:,}.")
-    return Dataset(data, source, seed)
+    return Dataset(data, _without_empty_splits(source, data), seed, folder, legacy)
 
 
 def image_paths(path: PathLike, images: PathLike | None = None) -> list[Path]:
@@ -64,7 +70,25 @@ def looks_like_dataset(path: PathLike) -> bool:
     data = Path(path).expanduser()
     if data.suffix.lower() in _YAML_SUFFIXES and data.is_file():
         return yolo.is_data_yaml(data)
+    if data.suffix.lower() == ".xml" and data.is_file():
+        return cvat.is_cvat(data)
     return data.is_dir() or data.suffix.lower() in (".data", ".json", ".txt")
+
+
+def _without_empty_splits(source: Listing, data: Path) -> Listing:
+    """A `val` or `test` with nothing in it, not even a fault, is as good as absent."""
+    for name in ("val", "test"):
+        if name in source.readers and len(source.readers) > 1:
+            faults: list[Fault] = []
+            try:
+                empty = next(iter(source.readers[name](faults)), None) is None and not faults
+            except DataError:  # raised again if the split is used
+                continue
+            if empty:
+                readers = {split: read for split, read in source.readers.items() if split != name}
+                note = Fault(FaultKind.UNUSED_FILE, data, None, f"split '{name}' is empty")
+                source = replace(source, readers=readers, faults=[*source.faults, note])
+    return source
 
 
 def _existing(path: PathLike) -> Path:
@@ -82,18 +106,20 @@ def _image_folder(images: PathLike | None) -> Path | None:
     return folder
 
 
-def _recognise(data: Path, images: Path | None) -> Listing | None:
+def _recognise(data: Path, images: Path | None, legacy: bool = False) -> Listing | None:
     if data.is_dir():
-        return _recognise_folder(_unwrapped(data), images)
+        return _recognise_folder(_unwrapped(data), images, legacy)
     suffix = data.suffix.lower()
     if suffix in _YAML_SUFFIXES:
         return yolo.open_yaml(data, images)
     if suffix == ".data":
         return yolo.open_darknet(data, images)
     if suffix == ".json":
-        return coco.open_coco([data], dataset_root(data.parent), images)
+        return coco.open_coco([data], dataset_root(data.parent), images, legacy)
+    if suffix == ".xml" and cvat.is_cvat(data):
+        return cvat.open_cvat([data], dataset_root(data.parent), images)
     if suffix == ".txt" and lines.names_images(data):
-        return _open_lists([data, *_companions(data)], images)
+        return _open_lists([data, *_companions(data)], images, legacy)
     return None
 
 
@@ -106,7 +132,7 @@ def _unwrapped(folder: Path) -> Path:
     return folder
 
 
-def _recognise_folder(folder: Path, images: Path | None) -> Listing | None:
+def _recognise_folder(folder: Path, images: Path | None, legacy: bool) -> Listing | None:
     """A file that describes the dataset comes before a guess from the files present."""
     yamls = list(filter(yolo.is_data_yaml, children(folder, r".*\.ya?ml")))
     usual = [file for file in yamls if file.stem.lower() == "data"]
@@ -116,13 +142,31 @@ def _recognise_folder(folder: Path, images: Path | None) -> Listing | None:
             raise DataError(f"{folder}: holds several datasets. Name one: {choices}.")
         return _recognise(described[0], images)
     if files := coco.find_coco_files(folder):
-        return coco.open_coco(files, dataset_root(folder), images)
+        return coco.open_coco(files, dataset_root(folder), images, legacy)
     lists = list(filter(lines.names_images, children(folder, _SPLIT_LIST)))
     if any(map(lines.holds_boxes, lists)):
-        return _open_lists(lists, images)
-    if source := voc.open_voc(folder, images):
+        return _open_lists(lists, images, legacy)
+    if source := voc.open_voc(folder, images, legacy):
         return source
-    return _open_lists(lists, images) if lists else yolo_folders.open_folders(folder, images)
+    if lists:
+        return _open_lists(lists, images, legacy)
+    return (
+        yolo_folders.open_folders(folder, images, legacy)
+        or labelme.open_labelme(folder, images)
+        or _open_batches(folder, images)
+    )
+
+
+def _open_batches(folder: Path, images: Path | None) -> Listing | None:
+    """Files at any depth that each label many images."""
+    for suffix, recognise, open_them in (
+        (".xml", cvat.is_cvat, cvat.open_cvat),
+        (".txt", lines.starts_with_boxes, lines.open_batches),
+        (".json", coco.is_coco, coco.open_batches),
+    ):
+        if files := list(filter(recognise, files_below(folder, [suffix]))):
+            return open_them(files, dataset_root(folder), images)
+    return None
 
 
 def _companions(file: Path) -> list[Path]:
@@ -133,6 +177,8 @@ def _companions(file: Path) -> list[Path]:
     return children(file.parent, f"{before}(val|valid|test){after}")
 
 
-def _open_lists(files: list[Path], images: Path | None) -> Listing:
-    open_them = lines.open_lines if any(map(lines.holds_boxes, files)) else yolo_folders.open_lists
-    return open_them(files_by_split(files), files[0].parent, images)
+def _open_lists(files: list[Path], images: Path | None, legacy: bool) -> Listing:
+    lists, root = files_by_split(files), files[0].parent
+    if any(map(lines.holds_boxes, files)):
+        return lines.open_lines(lists, root, images)
+    return yolo_folders.open_lists(lists, root, images, legacy)

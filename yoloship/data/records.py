@@ -25,6 +25,7 @@ class Sample:
     area: NDArray[np.float64] | None = None  # (N,) COCO: the mask's, which its size ranges use
     # COCO: the labels before any repair. They are the ones scored, as pycocotools would.
     published: "Sample | None" = None
+    signature: int = 0  # of the file's length and last bytes: copies share it, few others do
 
 
 @dataclass(frozen=True, eq=False)

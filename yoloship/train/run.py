@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -95,8 +95,8 @@ def train(
                 start_model, plan, model, size, requested, width=width, batch=batch, seed=seed
             )
             data, images = data or plan.data, images or (None if data else plan.images)
-            splits = open_dataset(data, images).training_splits()
-            record.plan = _continued(plan, splits, data, images, epochs)
+            splits = _splits_of_run(plan, data, images)
+            record.plan = _continued(plan, data, images, epochs)
         else:
             if model is None or data is None:
                 raise YoloshipError("Give --model and --data, or --resume to continue a run.")
@@ -187,18 +187,30 @@ def _check_unchanged(
             )
 
 
-def _continued(
-    plan: Plan,
-    splits: tuple[Split, Split],
-    data: PathLike,
-    images: PathLike | None,
-    epochs: int | None,
-) -> Plan:
-    if folder.fingerprint(*splits) != plan.data_sha256:
-        raise DataError(
-            f"{data}: its images or labels are not those that the run began with. Start a new run "
-            f"from its weights: --model DIR/{folder.LAST}."
-        )
+def _splits_of_run(plan: Plan, data: PathLike, images: PathLike | None) -> tuple[Split, Split]:
+    """The images and labels that the run began with, even if 0.1.0 chose them."""
+    refusal = None
+    try:
+        splits = open_dataset(data, images).training_splits()
+        if folder.fingerprint(*splits) == plan.data_sha256:
+            return splits
+    except DataError as error:
+        refusal = error
+    with suppress(DataError):
+        splits = open_dataset(data, images, legacy=True).training_splits()
+        if folder.fingerprint(*splits) == plan.data_sha256:
+            logger.warning(
+                "The run continues with the images and classes that it began with. A new run "
+                f"would read {data} differently; `yoloship inspect` shows how."
+            )
+            return splits
+    raise refusal or DataError(
+        f"{data}: its images or labels are not those that the run began with. Start a new run "
+        f"from its weights: --model DIR/{folder.LAST}."
+    )
+
+
+def _continued(plan: Plan, data: PathLike, images: PathLike | None, epochs: int | None) -> Plan:
     epochs = epochs or plan.epochs
     if epochs < plan.epochs:
         raise YoloshipError(f"The run is planned for {plan.epochs} epochs; --epochs may only grow.")

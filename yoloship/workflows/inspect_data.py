@@ -1,6 +1,8 @@
 """Describe a dataset before training on it: splits, classes, box sizes, anchors and faults."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,8 @@ import numpy as np
 from yoloship.artefact.manifest import Canvas, Size
 from yoloship.artefact.options import default_canvas
 from yoloship.data.anchors import GOOD_COVERAGE, anchor_coverage, box_sizes, fit_anchors
-from yoloship.data.dataset import shared_images
-from yoloship.data.faults import Fault, summarise
+from yoloship.data.copies import originals
+from yoloship.data.faults import Fault, FaultKind, summarise
 from yoloship.data.load import open_dataset
 from yoloship.data.records import Split
 from yoloship.data.sheet import draw_sheet
@@ -22,6 +24,8 @@ from yoloship.runtime.images import IMAGE_SUFFIXES
 from yoloship.text import printable, table
 
 PERCENTILES = (0, 5, 50, 95, 100)
+SHOWN_ALIKE = 3  # of a folder's files with one harmless fault; the JSON has all
+_COUNTED = (FaultKind.UNUSED_FILE, FaultKind.SIXTH_COLUMN, FaultKind.COPIED_IMAGE)
 BUILT_IN_ANCHORS = {"yolov7-tiny": TINY_ANCHORS, "yolov7": P5_ANCHORS}
 
 
@@ -55,7 +59,7 @@ class DataReport:
     names: tuple[str, ...]
     splits: dict[str, SplitSummary]
     boxes: BoxSummary | None  # None: no split has a box
-    shared_images: int  # in both `train` and `val`
+    shared_images: int  # of `val` that are in `train` too, by content
     faults: list[Fault]
     sheet: Path | None
 
@@ -113,6 +117,17 @@ def inspect_data(
     splits = {name: dataset.read(name)[0] for name in order}
     # Splits may overlap, as `train` and `trainval` do.
     faults = dict.fromkeys([*dataset.faults, *(f for name in order for f in dataset.read(name)[1])])
+    faults |= dict.fromkeys(dataset.unaccounted)
+    shared = {
+        (first, second): originals(splits[second].samples, splits[first].samples)
+        for first, second in combinations([n for n in ("train", "val", "test") if n in splits], 2)
+    }
+    faults |= {
+        Fault(FaultKind.COPIED_IMAGE, copy, None, f"is a copy of {original}"): None
+        for copies in shared.values()
+        for copy, original in copies.items()
+        if copy != original
+    }
     labelled = next((split for split in splits.values() if len(box_sizes(split, canvas))), None)
     sheet = None
     if out is not None and labelled:
@@ -123,14 +138,13 @@ def inspect_data(
         if sheet.exists() and any(map(sheet.samefile, pictures)):
             raise DataError(f"{sheet} is one of the dataset's images. Choose another --out.")
         save_picture(draw_sheet(labelled), sheet)
-    both = "train" in splits and "val" in splits
     return DataReport(
         dataset.path,
         dataset.format,
         dataset.names,
         {name: _summarise_split(split) for name, split in splits.items()},
         _summarise_boxes(labelled, canvas) if labelled else None,
-        shared_images(splits["train"], splits["val"]) if both else 0,
+        len(shared.get(("train", "val"), ())),
         sorted(faults, key=lambda fault: (fault.fatal, str(fault.file), fault.line or 0)),
         sheet,
     )
@@ -182,6 +196,13 @@ def _describe_boxes(boxes: BoxSummary) -> str:
 def _describe_faults(faults: list[Fault]) -> str:
     if not faults:
         return "No faults."
-    lines = [f"{fault} [{fault.kind.value}]" for fault in faults]
+    lines = []
+    alike = Counter[tuple[FaultKind, Path]]()
+    for fault in faults:
+        alike[key := (fault.kind, fault.file.parent)] += 1
+        if fault.kind not in _COUNTED or alike[key] <= SHOWN_ALIKE:
+            lines.append(f"{fault} [{fault.kind.value}]")
+    if hidden := len(faults) - len(lines):
+        lines.append(f"and {hidden:,} more like those; --json lists all")
     totals = [line.partition("; first")[0] for line in summarise(faults)]
     return "\n".join([*lines, f"Faults: {'; '.join(totals)}"])

@@ -12,8 +12,25 @@ from msgspec import Struct
 
 from yoloship.data.faults import Fault, FaultKind
 from yoloship.data.formats.finder import ImageFinder
-from yoloship.data.formats.layout import children, files_by_split, line_of_match, opening, split_in
-from yoloship.data.formats.listing import MAX_LIST_BYTES, Entry, Listing, Reader, Row, stated_size
+from yoloship.data.formats.folder_splits import splits_of_files
+from yoloship.data.formats.layout import (
+    children,
+    dataset_root,
+    files_by_split,
+    line_of_match,
+    opening,
+    split_in,
+)
+from yoloship.data.formats.listing import (
+    MAX_LIST_BYTES,
+    Entry,
+    Listing,
+    Reader,
+    Row,
+    joined,
+    stated_size,
+)
+from yoloship.data.formats.shapes import around_rotated, degrees_in
 from yoloship.errors import DataError
 from yoloship.files import read_text
 
@@ -28,6 +45,7 @@ _Parsed = TypeVar("_Parsed")
 class _Category(Struct):
     id: _Id
     name: str | int
+    supercategory: object = None
 
 
 class _Image(Struct, gc=False):
@@ -43,6 +61,15 @@ class _Annotation(Struct, gc=False):
     bbox: tuple[float, ...] | None = None  # left, top, width, height
     area: float | None = None
     iscrowd: int | bool | None = None
+    attributes: msgspec.Raw = msgspec.Raw()  # any JSON; CVAT keeps a box's rotation there
+
+
+class _Use(Struct, gc=False):
+    category_id: _Id
+
+
+class _Uses(Struct):
+    annotations: list[_Use] = []
 
 
 class _Header(Struct):
@@ -62,24 +89,63 @@ def find_coco_files(folder: Path) -> list[Path]:
     homes = [folder, *splits]
     homes += [below for home in homes for below in children(home, "annotations?|labels")]
     files = [file for home in homes for file in children(home, r".*\.json")]
-    return [file for file in files if not file.name.startswith(_OTHER_TASKS) and _is_coco(file)]
+    return [file for file in files if is_coco(file)]
 
 
-def open_coco(files: list[Path], root: Path, images: Path | None) -> Listing:
-    by_split = files_by_split(files)
-    categories = {split: _categories(file) for split, file in by_split.items()}
-    names = _shared_names(list(categories.values()))
+def open_coco(files: list[Path], root: Path, images: Path | None, legacy: bool) -> Listing:
+    """Files for one split each, as `find_coco_files` gives."""
     finder = ImageFinder(root, images)
-    readers: dict[str, Reader] = {}
-    for split, own in categories.items():
+    parts = {file: (split, finder) for split, file in files_by_split(files).items()}
+    return _listing(parts, root, legacy)
+
+
+def open_batches(files: list[Path], root: Path, images: Path | None) -> Listing:
+    """Files anywhere below `root`, each with its images around it."""
+    parts = {
+        file: (split, ImageFinder(dataset_root(file.parent), images))
+        for file, split in splits_of_files(files, root).items()
+    }
+    return _listing(parts, root, legacy=False)
+
+
+def _listing(parts: dict[Path, tuple[str, ImageFinder]], root: Path, legacy: bool) -> Listing:
+    headers = {file: _decode(file, _Header).categories for file in parts}
+    categories = {file: _names_by_id(header, file) for file, header in headers.items()}
+    classes = categories if legacy else _without_parents(categories, headers)
+    names = _shared_names(list(classes.values()))
+    index = {name: rank for rank, name in reversed(list(enumerate(names)))}
+    readers: list[tuple[str, Reader]] = []
+    for file, (split, finder) in parts.items():
         # Files that were written one by one may number the same classes differently.
-        ranks = range(len(own)) if tuple(own.values()) == names else map(names.index, own.values())
-        class_of = dict(zip(own, ranks, strict=True))
-        readers[split] = partial(_entries, by_split[split], split, class_of, finder)
-    return Listing("COCO", names, readers, locate=_place_of_annotation, score_as_published=True)
+        class_of = {key: index[name] for key, name in categories[file].items() if name in index}
+        if tuple(classes[file].values()) == names:
+            class_of |= {key: rank for rank, key in enumerate(classes[file])}
+        readers.append((split, partial(_entries, file, split, class_of, finder)))
+    return Listing(
+        "COCO", names, joined(readers), root, locate=_place_of_annotation, score_as_published=True
+    )
 
 
-def _is_coco(file: Path) -> bool:
+def _without_parents(
+    categories: dict[Path, dict[str, str]], headers: dict[Path, list[_Category]]
+) -> dict[Path, dict[str, str]]:
+    """Roboflow lists its project as a category above the others. It is a class only if used."""
+    classes = {}
+    for file, header in headers.items():
+        tops = [each for each in header if each.supercategory == "none"]
+        below = [each for each in header if each.supercategory != "none"]
+        parents = {str(t.id) for t in tops if any(b.supercategory == t.name for b in below)}
+        if parents:
+            used = {str(each.category_id) for each in _decode(file, _Uses).annotations}
+            own = {name for key, name in categories[file].items() if key not in parents}
+            parents = {key for key in parents if key not in used or categories[file][key] in own}
+        classes[file] = {k: name for k, name in categories[file].items() if k not in parents}
+    return classes
+
+
+def is_coco(file: Path) -> bool:
+    if file.name.startswith(_OTHER_TASKS):
+        return False
     text = opening(file, _RECOGNISED_WITHIN)
     # Either of its two long lists may come first.
     lists = (('"images"', '"file_name"'), ('"annotations"', '"image_id"'))
@@ -101,10 +167,10 @@ def _order(identifier: _Id) -> tuple[bool, int, str]:
     return not numeric, int(text) if numeric else 0, text
 
 
-def _categories(file: Path) -> dict[str, str]:
+def _names_by_id(categories: list[_Category], file: Path) -> dict[str, str]:
     """Names by id, in the order of the ids."""
     names: dict[str, str] = {}
-    for category in sorted(_decode(file, _Header).categories, key=lambda each: _order(each.id)):
+    for category in sorted(categories, key=lambda each: _order(each.id)):
         if names.setdefault(str(category.id), str(category.name)) != str(category.name):
             raise DataError(f"{file}: two categories have the id {category.id}.")
     if not names:
@@ -121,6 +187,13 @@ def _shared_names(categories: list[dict[str, str]]) -> tuple[str, ...]:
 def _place_of_annotation(file: Path, place: int) -> tuple[int | None, str]:
     """Most files are one long line, so the position in the array is given too."""
     return line_of_match(file, r'("image_id")\s*:', place), f"annotations[{place}]: "
+
+
+def _rotation(attributes: msgspec.Raw) -> float:
+    try:
+        return degrees_in(msgspec.json.decode(attributes, type=dict).get("rotation"))
+    except msgspec.DecodeError:
+        return 0
 
 
 def _entries(
@@ -146,8 +219,10 @@ def _entries(
         else:
             left, top, width, height = each.bbox
             area, crowd = math.nan if each.area is None else each.area, bool(each.iscrowd)
-            right, bottom = left + width, top + height
-            rows[image_id].append((place, class_id, left, top, right, bottom, area, crowd, 0))
+            box = left, top, left + width, top + height
+            if each.attributes:
+                box = around_rotated(box, _rotation(each.attributes))
+            rows[image_id].append((place, class_id, *box, area, crowd, 0))
             continue
         line, which = _place_of_annotation(file, place)
         faults.append(Fault(FaultKind.WRONG_LABEL, file, line, which + cause))

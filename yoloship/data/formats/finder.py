@@ -1,13 +1,13 @@
 """Find a dataset's files after it was moved, unzipped elsewhere or written on another system."""
 
 # Strings and os.path throughout: pathlib costs several times as much for each of 100,000 files.
-# ruff: noqa: PTH100, PTH111, PTH113, PTH118, PTH120
+# ruff: noqa: PTH100, PTH110, PTH111, PTH112, PTH113, PTH118, PTH120
 
 import os
 import re
 from collections import defaultdict
 from collections.abc import Collection
-from functools import cached_property
+from functools import cache, cached_property, lru_cache, partial
 from itertools import chain
 from pathlib import Path
 
@@ -17,28 +17,34 @@ from yoloship.data.formats.layout import (
     LABEL_FOLDERS,
     children,
     folded,
+    own_words,
     split_in,
     walk,
 )
 from yoloship.runtime.images import IMAGE_SUFFIXES
 
 MAX_TAIL_PARTS = 32
+# Folders that hold a dataset's lists or settings, and lie beside its images.
+_SETTINGS_FOLDER = re.compile(r"cfgs?|configs?|data|lists?|splits?|imagesets|annotations?|labels")
 
 _File = tuple[Path, str, str]  # folder, its lower-case path below the root, file name
+_Place = tuple[str, ...]  # a folder's path without the words that any dataset has
 
 
 def locate(written: str, *homes: Path, elsewhere: bool = True) -> Path | None:
     """A file or folder that a settings file in `homes[-1]` names.
 
-    It is sought as written, then by ever shorter tails of the path, and last from where
-    other tools are usually run: the folder above and the working directory.
+    It is sought as written, then by ever shorter tails of the path, and last from the folders
+    above, where other tools are usually run. The working directory plays no part.
     """
     as_written = os.path.expanduser(written.replace("\\", "/"))
     parts = [part for part in as_written.split("/") if part not in ("", ".", "..")][
         -MAX_TAIL_PARTS:
     ]
     split = split_in("/".join(parts[-2:]))
-    tails = ["/".join(parts[start:]) for start in range(len(parts))]
+    # With `cam1` present, a lost `cam1/images` is lost, not moved to `images`.
+    present = [any(os.path.isdir(home / part) for home in homes) for part in parts]
+    tails = ["/".join(parts[n:]) for n in range(len(parts)) if not (n and present[n - 1])]
     # A lost `valid/images` must not turn into the `images` of every split.
     tails = [tail for tail in tails if not split or split_in(tail) == split]
     # Roboflow writes ../train/images for the folder beside the file.
@@ -46,12 +52,50 @@ def locate(written: str, *homes: Path, elsewhere: bool = True) -> Path | None:
     attempts = [*tails, as_written] if roboflow else [as_written, *tails]
     candidates = [home / attempt for attempt in attempts for home in homes]
     if elsewhere:
-        candidates += [homes[-1].parent / as_written, Path.cwd() / as_written]
+        candidates += [
+            base / as_written for base in _bases_above(homes[-1], _first_part(as_written))
+        ]
     found = chain(
         filter(os.path.exists, candidates),
         (path for tail in tails for home in homes for path in _in_any_case(home, tail)),
     )
     return next((Path(os.path.normpath(path)) for path in found), None)
+
+
+def _bases_above(home: Path, first: str) -> list[Path]:
+    """The folders above `home` from which a path that starts with `first` may be written."""
+    if first == "..":
+        return [home.parent]
+    if not first or os.path.exists(home / first):
+        return []
+    if first.lower() in IMAGE_FOLDERS or (split_in(first) and not own_words(first)):
+        # Every dataset has these, so those above are as likely another's.
+        return [home.parent] if _holds_settings(home) else []
+    return list(home.parents)
+
+
+def _first_part(path: str) -> str:
+    return path.removeprefix("./").partition("/")[0]
+
+
+def _holds_settings(folder: Path) -> bool:
+    return bool(_SETTINGS_FOLDER.fullmatch(folder.name.lower()))
+
+
+@lru_cache(maxsize=4096)
+def _place(folders: str) -> _Place:
+    # The year of `val2017` is no name, but the number of `cameras/2` is.
+    names = [(name, own_words(name)) for name in folders.split("/")]
+    return tuple(own for name, own in names if own and not (own.isdigit() and split_in(name)))
+
+
+def _side_by_side(first: str, second: str) -> bool:
+    """True for `boxes/a` and `scans/a`: a tree of labels and one of images, freely named."""
+    ours, theirs = first.split("/"), second.split("/")
+    if len(ours) != len(theirs) or {*ours, *theirs} & {*IMAGE_FOLDERS, *LABEL_FOLDERS}:
+        return False
+    differing = [pair for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1]]
+    return len(differing) == 1 and len({re.sub(r"\d", "", name) for name in differing[0]}) == 2
 
 
 def _in_any_case(home: Path, tail: str) -> list[Path]:
@@ -62,11 +106,13 @@ def _in_any_case(home: Path, tail: str) -> list[Path]:
 
 
 class Finder:
-    """Looks files up by name below a folder; the folders in a written path break ties."""
+    """Looks files up by name below a folder, but never in a folder that is another's."""
 
     def __init__(self, root: Path, suffixes: Collection[str] = IMAGE_SUFFIXES) -> None:
         self.root, self._suffixes = root, tuple(suffixes)
         self._splits: set[str | None] = set()  # those with a folder of their own
+        self._places: dict[str, set[_Place]] = defaultdict(set)  # by the suffix of files there
+        self._fits = cache(self._folders_fit)
 
     @cached_property
     def _index(self) -> dict[str, list[_File]]:
@@ -77,6 +123,8 @@ class Finder:
             below = folded(parent.relative_to(self.root).as_posix())
             prefix, split = folded(parent.name) + "/", split_in(below)
             self._splits.add(split)
+            for suffix in {name[name.rfind(".") :] for name in files}:
+                self._places[suffix.lower()].add(_place(below))
             for name in files:
                 if (lower := folded(name)).endswith(self._suffixes):
                     stem, file = lower.rpartition(".")[0], (parent, below, name)
@@ -84,12 +132,47 @@ class Finder:
                     index[prefix + stem].append(file)
         return index
 
-    def matches(self, written: str, split: str | None = None) -> list[Path]:
+    def holds_folder(self, name: str) -> bool:
+        return name.lower() in self._folder_names
+
+    @cached_property
+    def _folder_names(self) -> set[str]:
+        return {n for files in self._index.values() for file in files for n in file[1].split("/")}
+
+    def twins(self, path: str, suffix: str = "", split: str | None = None) -> list[Path]:
+        """The images for a label file's path, or the labels for an image's.
+
+        `suffix` is that file's, if `path` ends in another.
+        """
+        return self.matches(path, split, (suffix or path[path.rfind(".") :]).lower())
+
+    def _folders_fit(self, written: str, below: str, twin_suffix: str) -> bool:
+        """Whether a file in `below` can be the one meant for the folder `written`."""
+        ours, theirs = _place(written), _place(below)
+        if ours == theirs:
+            return True
+        if twin_suffix and theirs and theirs in self._places[twin_suffix]:
+            return False  # that folder has labels, or images, of its own
+        held = set[_Place]().union(*(self._places[suffix] for suffix in self._suffixes))
+        if own := next((ours[n:] for n in range(len(ours)) if ours[n:] in held), None):
+            return theirs == own  # the folder is here, so the file is in it or is lost
+        common = min(len(ours), len(theirs))
+        if not common or ours[-common:] == theirs[-common:]:
+            return True
+        # `pets/labels` and `pets/images/indoors`, or `boxes` and `scans`.
+        nested = ours[:common] == theirs[:common]
+        return bool(twin_suffix) and (nested or _side_by_side(written, below))
+
+    def matches(self, written: str, split: str | None = None, twin_suffix: str = "") -> list[Path]:
         """The files that fit best, whatever their suffix. More than one is an ambiguity."""
         folders, _, name = written.replace("\\", "/").rpartition("/")
         folders, lower = folded(folders), folded(name)
         stem = lower.rpartition(".")[0] if re.search(r"\.[a-z]{3,4}$", lower) else lower
-        found = self._index.get(f"{folders.rpartition('/')[2]}/{stem}") or self._index.get(stem, [])
+        found: list[_File] = []
+        for key in (f"{folders.rpartition('/')[2]}/{stem}", stem):
+            files = self._index.get(key, [])
+            if found := [file for file in files if self._fits(folders, file[1], twin_suffix)]:
+                break
         named = split_in("/".join(folders.split("/")[-3:]))
         if split := named or (split if split in self._splits else None):
             # Splits often number their files alike, so never borrow a file from another one.
@@ -117,6 +200,7 @@ class ImageFinder(Finder):
     def __init__(self, root: Path, images: Path | None) -> None:
         super().__init__(images or root)
         self._apart = images is not None
+        self._bases_above = cache(partial(_bases_above, root))
 
     def find(
         self, written: str, file: Path, line: int | None, faults: list[Fault], split: str
@@ -126,7 +210,7 @@ class ImageFinder(Finder):
         if not self._apart:
             bases = [os.path.dirname(file), str(self.root)]
             if "/" in direct:  # relative to where the other tool ran
-                bases += [os.path.dirname(self.root), os.curdir]
+                bases += map(str, self._bases_above(_first_part(direct)))
             for base in bases:
                 if os.path.isfile(path := os.path.join(base, direct)):
                     return Path(os.path.abspath(path))

@@ -27,6 +27,11 @@ _SPLIT_OF_WORD = {
     "test": "test",
     "testing": "test",
 }
+# Words that say what kind of files a folder has, not whose they are.
+_COMMON_WORDS = re.compile(
+    r"(jpe?g)?images?|imgs?|pictures?|pics?|photos?|jpe?gs?|pngs?|files?|data(set)?s?|sets?|split"
+    r"|labels?|annotations?|anns?|xmls?|txts?|jsons?|format|obj|yolo|(pascal)?voc|pascal|coco"
+)
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +53,11 @@ def split_in(text: str) -> str | None:
     return next((_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD), None)
 
 
-def split_of_file(file: Path, root: Path) -> str:
-    """The split that the folders between `root` and a file name."""
-    return split_in(os.path.dirname(file)[len(str(root)) :]) or WHOLE  # noqa: PTH120
+@lru_cache(maxsize=4096)
+def own_words(name: str) -> str:
+    """What tells a folder from its like: `cam 1` for `cam1_train_images`."""
+    words = re.findall(r"[^\W\d_]+|\d+", folded(name))
+    return " ".join(w for w in words if w not in _SPLIT_OF_WORD and not _COMMON_WORDS.fullmatch(w))
 
 
 def files_by_split(files: list[Path]) -> dict[str, Path]:

@@ -8,15 +8,30 @@ from pathlib import Path
 
 from yoloship.artefact.options import read_names
 from yoloship.data.faults import Fault, FaultKind
+from yoloship.data.formats.class_lists import merge_class_lists, names_in
 from yoloship.data.formats.finder import ImageFinder
-from yoloship.data.formats.layout import classes_in_use, names_files, numbered_lines
-from yoloship.data.formats.listing import MAX_LIST_BYTES, Entry, Listing, Reader, Row
+from yoloship.data.formats.folder_splits import splits_of_files
+from yoloship.data.formats.layout import (
+    classes_in_use,
+    dataset_root,
+    names_files,
+    numbered_lines,
+    opening,
+)
+from yoloship.data.formats.listing import MAX_LIST_BYTES, Entry, Listing, Reader, Row, joined
 from yoloship.errors import DataError
 from yoloship.runtime.images import IMAGE_SUFFIXES
 
-_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
+SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 # The suffix ends the path, which may therefore hold spaces.
-_LINE = re.compile(rf'(?i)"?(.*?(?:{_SUFFIX}))"?(?:\s+(.*))?')
+_LINE = re.compile(rf'(?i)"?(.*?(?:{SUFFIX}))"?(?:\s+(.*))?')
+_BOXES = re.compile(rf'(?:{SUFFIX})"?[ \t]+[-\d.]+(?:[ \t]*,[ \t]*[-\d.]+){{4}}')
+_RECOGNISED_WITHIN = 1 << 20  # bytes
+
+
+def starts_with_boxes(file: Path) -> bool:
+    """Like `holds_boxes`, for a file that may be anything."""
+    return bool(_BOXES.search(opening(file, _RECOGNISED_WITHIN)))
 
 
 def names_images(file: Path) -> bool:
@@ -35,16 +50,30 @@ def open_lines(lists: dict[str, Path], root: Path, images: Path | None) -> Listi
     readers: dict[str, Reader] = {
         split: partial(_entries, file, split, finder) for split, file in lists.items()
     }
-    return Listing("annotation lines", _names(lists, root), readers)
+    return Listing(
+        "annotation lines", _names(list(lists.values()), root), readers, root, selective=True
+    )
 
 
-def _names(lists: dict[str, Path], root: Path) -> tuple[str, ...]:
+def open_batches(files: list[Path], root: Path, images: Path | None) -> Listing:
+    """Files anywhere below `root`, each with its images, and perhaps its classes, beside it."""
+    readers = joined(
+        (split, partial(_entries, file, split, ImageFinder(dataset_root(file.parent), images)))
+        for file, split in splits_of_files(files, root).items()
+    )
+    homes = [file.parent for file in files]
+    first = next(filter(None, map(names_in, homes)), None) or _names(files, root)
+    names, readers = merge_class_lists(readers, homes, root, first)
+    return Listing("annotation lines", names, readers, root)
+
+
+def _names(lists: list[Path], root: Path) -> tuple[str, ...]:
     # That tool keeps its users' class lists in one folder with those of VOC and COCO.
     files = names_files(root) or names_files(root / "model_data")
     choices = {read_names(file, DataError): file for file in files}
     if len(choices) == 1:
         return next(iter(choices))
-    used = [row[1] for file in lists.values() for *_, rows in _lines(file, []) for row in rows]
+    used = [row[1] for file in lists for *_, rows in _lines(file, []) for row in rows]
     if not choices:
         return classes_in_use(used, root)
     fitting = [names for names in choices if len(names) - 1 == max(used, default=0)]

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from yoloship.data.faults import Fault
@@ -31,6 +33,7 @@ class Entry:
     file: Path  # where the labels are
     rows: list[Row] = field(default_factory=list)
     size: tuple[int, int] | None = None  # the width and height that the labels state
+    signature: int = 0  # once the image is measured
 
 
 def stated_size(width: float | None, height: float | None) -> tuple[int, int] | None:
@@ -44,6 +47,18 @@ def stated_size(width: float | None, height: float | None) -> tuple[int, int] | 
 Reader = Callable[[list[Fault]], Iterable[Entry]]
 
 
+def joined(parts: Iterable[tuple[str, Reader]]) -> dict[str, Reader]:
+    """One reader for each split, from those of its parts."""
+    by_split: dict[str, list[Reader]] = {}
+    for split, reader in parts:
+        by_split.setdefault(split, []).append(reader)
+
+    def read(readers: list[Reader], faults: list[Fault]) -> Iterable[Entry]:
+        return chain.from_iterable(reader(faults) for reader in readers)
+
+    return {split: partial(read, readers) for split, readers in by_split.items()}
+
+
 @dataclass(frozen=True)
 class Listing:
     """A dataset whose classes and splits are known and whose labels are yet to be checked."""
@@ -51,7 +66,10 @@ class Listing:
     format: str
     names: tuple[str, ...]
     readers: dict[str, Reader]  # by split
+    root: Path  # the folder that its files are sought in
     faults: list[Fault] = field(default_factory=list)  # those that belong to no one split
     locate: Locator = place_is_line
     fractions: bool = False  # coordinates are shares of the image's sides, not pixels
     score_as_published: bool = False
+    selective: bool = False  # lists or a settings file say which images belong to it
+    settings: Path | None = None  # the file that names its classes and splits

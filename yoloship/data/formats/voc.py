@@ -1,117 +1,94 @@
 """PASCAL VOC: an XML file an image, with splits from ImageSets/Main or from folder names."""
 
-import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
 
-from yoloship.artefact.options import read_names
-from yoloship.data.faults import Fault, FaultKind, unreadable
+from yoloship.data.faults import Fault, FaultKind
+from yoloship.data.formats.annotations import Annotation, classes_of, read_annotations
 from yoloship.data.formats.finder import ImageFinder
+from yoloship.data.formats.folder_splits import folder_splits
 from yoloship.data.formats.layout import (
     canonical_split,
     children,
     dataset_root,
     files_below,
     line_of_match,
-    names_files,
     numbered_lines,
     opening,
-    split_of_file,
 )
 from yoloship.data.formats.listing import (
     MAX_LABEL_BYTES,
     MAX_LIST_BYTES,
-    Entry,
     Listing,
-    Row,
+    Reader,
     stated_size,
 )
+from yoloship.data.formats.shapes import around_rotated, degrees_in
+from yoloship.data.formats.xml_files import number, parse_xml
 from yoloship.errors import DataError
-from yoloship.files import read_text
 from yoloship.runtime.images import IMAGE_SUFFIXES
 
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
 
 
-@dataclass(slots=True)
-class _Annotation:
-    file: Path
-    filename: str = ""
-    size: tuple[int, int] | None = None
-    # Place, class name, difficult and the four edges.
-    objects: list[tuple[int, str, bool, float, float, float, float]] = field(default_factory=list)
-    faults: list[Fault] = field(default_factory=list)
-
-
-def open_voc(folder: Path, images: Path | None) -> Listing | None:
+def open_voc(folder: Path, images: Path | None, legacy: bool) -> Listing | None:
     # Without a names file, the classes are known only when every file has been read.
     parsed = (_parse(file) for file in files_below(folder, [".xml"]))
     annotations = [annotation for annotation in parsed if annotation]
     if not any(annotation.objects or annotation.filename for annotation in annotations):
         for annotation in annotations:
-            if annotation.faults and "<annotation" in opening(annotation.file, MAX_LABEL_BYTES):
+            text = opening(annotation.file, MAX_LABEL_BYTES) if annotation.faults else ""
+            if re.search(r"<annotation(?!s)", text):
                 raise DataError(f"{annotation.faults[0]}.")
         return None
     root = dataset_root(folder)
-    listed = names_files(*dict.fromkeys((folder, root)))
-    used = {name for annotation in annotations for _, name, *_ in annotation.objects}
-    names = read_names(listed[0], DataError) if listed else tuple(sorted(used))
+    names = classes_of(annotations, folder)
     faults: list[Fault] = []
     finder = ImageFinder(root, images)
-    readers = {
-        split: partial(_entries, members, names, root, finder)
-        for split, members in _splits(annotations, root, faults).items()
+    split_of = folder_splits((each.file for each in annotations), root, names, legacy)
+    readers: dict[str, Reader] = {
+        split: partial(read_annotations, members, names, root, finder, _line_of_object)
+        for split, members in _splits(annotations, root, split_of, faults).items()
     }
-    return Listing("VOC", names, dict(readers), faults, _line_of_object)
+    listed = any(_listed_top(Path(home), root) for home in split_of)
+    return Listing("VOC", names, readers, root, faults, _line_of_object, selective=listed)
 
 
-def _parse(file: Path) -> _Annotation | None:
+def _parse(file: Path) -> Annotation | None:
     """None for XML of another kind."""
-    annotation = _Annotation(file)
-    try:
-        text = read_text(file, DataError, MAX_LABEL_BYTES)
-        if "<!ENTITY" in text:  # no labelling tool writes one, and they expand without bound
-            raise DataError(f"{file}: XML entity declarations are not supported.")
-        top = ElementTree.fromstring(text.lstrip())
-    except DataError as error:
-        annotation.faults.append(unreadable(FaultKind.WRONG_LABEL, file, error))
+    annotation = Annotation(file)
+    if isinstance(top := parse_xml(file, MAX_LABEL_BYTES), Fault):
+        annotation.faults.append(top)
         return annotation
-    except ElementTree.ParseError as error:
-        line = error.position[0] + text[: len(text) - len(text.lstrip())].count("\n")
-        cause = f"broken XML ({str(error).partition(':')[0]})"
-        annotation.faults.append(Fault(FaultKind.WRONG_LABEL, file, line, cause))
-        return annotation
-    for element in top.iter():
-        if not element.tag.islower() or element.tag[0] == "{":
-            element.tag = element.tag.rpartition("}")[2].lower()  # without its namespace
     if top.tag != "annotation":
         return None
     annotation.filename = top.findtext("filename", "").strip()
     if (size := top.find("size")) is not None:
-        annotation.size = stated_size(*(_number(size.findtext(s)) for s in ("width", "height")))
+        annotation.size = stated_size(*(number(size.findtext(s)) for s in ("width", "height")))
     # Direct children only: a <part> inside an object has a name and a box of its own.
     for place, thing in enumerate(top.findall("object")):
         name, box = thing.findtext("name", "").strip(), thing.find("bndbox")
         if name and box is not None:
             difficult = thing.findtext("difficult", "").strip().lower() in ("1", "true")
-            left, upper, right, lower = [_number(box.findtext(edge)) for edge in _EDGES]
-            annotation.objects.append((place, name, difficult, left, upper, right, lower))
+            left, upper, right, lower = [number(box.findtext(edge)) for edge in _EDGES]
+            edges = around_rotated((left, upper, right, lower), _rotation(thing))
+            annotation.objects.append((place, name, difficult, *edges))
         else:
             cause = "an <object> needs a <name> and a <bndbox>"
             annotation.faults.append(_wrong_object(file, place, cause))
     return annotation
 
 
-def _number(text: str | None) -> float:
-    try:
-        return float(text or "")
-    except ValueError:
-        return math.nan  # reported with the other box faults
+def _rotation(thing: Element) -> float:
+    """CVAT writes a rotated box upright, with its angle as an attribute."""
+    attributes = thing.find("attributes")
+    for attribute in () if attributes is None else attributes:
+        if attribute.findtext("name") == "rotation":
+            return degrees_in(attribute.findtext("value"))
+    return 0
 
 
 def _line_of_object(file: Path, place: int) -> tuple[int | None, str]:
@@ -123,21 +100,20 @@ def _wrong_object(file: Path, place: int, cause: str) -> Fault:
 
 
 def _splits(
-    annotations: list[_Annotation], root: Path, faults: list[Fault]
-) -> dict[str, list[_Annotation]]:
+    annotations: list[Annotation], root: Path, split_of: dict[str, str], faults: list[Fault]
+) -> dict[str, list[Annotation]]:
     """Group by the lists in each year's ImageSets/Main, or else by folder name."""
     by_folder = defaultdict(list)
     for annotation in annotations:
         by_folder[annotation.file.parent].append(annotation)
-    by_year: dict[Path, dict[str, _Annotation]] = defaultdict(dict)
-    splits: dict[str, list[_Annotation]] = defaultdict(list)
+    by_year: dict[Path, dict[str, Annotation]] = defaultdict(dict)
+    splits: dict[str, list[Annotation]] = defaultdict(list)
     for folder, members in by_folder.items():
-        top = next((up for up in (folder, *folder.parents) if dataset_root(up) != up), None)
-        if top and top.is_relative_to(root) and _split_lists(top.parent):
+        if top := _listed_top(folder, root):
             below = "" if folder == top else folder.relative_to(top).as_posix() + "/"
             by_year[top.parent].update({below + each.file.stem: each for each in members})
         else:
-            splits[split_of_file(members[0].file, root)] += members
+            splits[split_of[str(folder)]] += members
     for year, by_id in by_year.items():
         unlisted = dict(by_id)
         for file in _split_lists(year):
@@ -161,37 +137,14 @@ def _splits(
     return splits
 
 
+def _listed_top(folder: Path, root: Path) -> Path | None:
+    """The `Annotations` folder around `folder`, if ImageSets/Main lies beside it."""
+    top = next((up for up in (folder, *folder.parents) if dataset_root(up) != up), None)
+    return top if top and top.is_relative_to(root) and _split_lists(top.parent) else None
+
+
 def _split_lists(year: Path) -> list[Path]:
     """The lists that are not empty. Those like `dog_train.txt` are for classification."""
     folders = [main for sets in children(year, "imagesets") for main in children(sets, "main")]
     lists = [file for folder in folders for file in children(folder, r"[^_]+\.txt")]
     return [file for file in lists if file.stat().st_size]
-
-
-def _entries(
-    annotations: list[_Annotation],
-    names: tuple[str, ...],
-    root: Path,
-    finder: ImageFinder,
-    faults: list[Fault],
-) -> Iterator[Entry]:
-    index = {name: number for number, name in enumerate(names)}
-    for annotation in annotations:
-        file = annotation.file
-        faults += annotation.faults
-        rows: list[Row] = []
-        for place, name, difficult, left, top, right, bottom in annotation.objects:
-            if name in index:
-                rows.append((place, index[name], left, top, right, bottom, math.nan, 0, difficult))
-            else:
-                faults.append(
-                    _wrong_object(file, place, f"class '{name}' is not in the names file")
-                )
-        # The XML's own name comes first: <filename> goes stale when files are renamed.
-        written = str(file)[len(str(root)) + 1 :]
-        found = finder.matches(written)
-        if len(found) != 1 and annotation.filename:
-            renamed = written[: -len(file.name)] + re.split(r"[\\/]", annotation.filename)[-1]
-            found = finder.matches(renamed) or found
-        if image := finder.only(found, file.name, file, None, faults):
-            yield Entry(image, file, rows, annotation.size)

@@ -18,7 +18,7 @@ from yoloship.data.formats.layout import (
     opening,
 )
 from yoloship.data.formats.listing import MAX_SETTINGS_BYTES, Entry, Listing, Reader
-from yoloship.data.formats.yolo_labels import YoloLabels, label_files
+from yoloship.data.formats.yolo_labels import YoloLabels, label_files, label_folder
 from yoloship.errors import DataError
 from yoloship.extras import explain_missing_extras
 from yoloship.runtime.images import IMAGE_SUFFIXES
@@ -37,6 +37,7 @@ class _DataYaml(msgspec.Struct):
     nc: str | None = None
     names: str | list[str] | dict[int, str] = []
     kpt_shape: list[str] = []  # a pose dataset: keypoints follow each box
+    task: str = ""  # `segment` or `obb`: long lines are polygons, whatever they look like
 
 
 def is_data_yaml(file: Path) -> bool:
@@ -53,9 +54,19 @@ def open_yaml(file: Path, images: Path | None) -> Listing:
     written = {split: getattr(settings, split) for split in _SPLITS}
     if not written["test"] and (folder / "test/images").is_dir():
         written["test"] = "test/images"  # older Roboflow exports do not mention it
-    labels = YoloLabels(homes[0], images, bool(settings.kpt_shape))
+    polygons = settings.task in ("segment", "obb")
+    labels = YoloLabels(homes[0], images, bool(settings.kpt_shape), polygons)
     readers, faults = _named_readers(written, file, homes, labels, images)
-    return Listing("YOLO", _yaml_names(settings, file), readers, faults, fractions=True)
+    return Listing(
+        "YOLO",
+        _yaml_names(settings, file),
+        readers,
+        homes[0],
+        faults,
+        fractions=True,
+        selective=True,
+        settings=file,
+    )
 
 
 def open_darknet(file: Path, images: Path | None) -> Listing:
@@ -71,7 +82,16 @@ def open_darknet(file: Path, images: Path | None) -> Listing:
     written = {split: settings.get(split, "") for split in _SPLITS}
     labels = YoloLabels(file.parent, images)
     readers, faults = _named_readers(written, file, (file.parent,), labels, images)
-    return Listing("Darknet", names, readers, faults, fractions=True)
+    return Listing(
+        "Darknet",
+        names,
+        readers,
+        file.parent,
+        faults,
+        fractions=True,
+        selective=True,
+        settings=file,
+    )
 
 
 def names_in_yaml(file: Path) -> tuple[str, ...]:
@@ -126,7 +146,11 @@ def _named_readers(
             elif images and (folder := _labels_of(place, homes) or found):
                 yield from labels.from_labels(label_files(folder), split, faults)
             elif found:
-                yield from labels.from_images(files_below(found, IMAGE_SUFFIXES), split, faults)
+                members = files_below(found, IMAGE_SUFFIXES)
+                if not members and label_files(label_folder(found) or found):
+                    cause = f"{split}: '{place[:200]}' has labels but no images"
+                    faults.append(Fault(FaultKind.WRONG_LABEL, file, None, cause))
+                yield from labels.from_images(members, split, faults)
             else:
                 cause = f"{split}: '{place[:200]}' is not found. If the images moved, give --images"
                 faults.append(Fault(FaultKind.WRONG_LABEL, file, None, cause))

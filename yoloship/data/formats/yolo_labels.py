@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -24,12 +24,16 @@ from yoloship.data.formats.listing import (
     Entry,
     Row,
 )
+from yoloship.data.formats.shapes import may_be_landmarks
 from yoloship.errors import DataError
 from yoloship.runtime.images import IMAGE_SUFFIXES
 
 OVERSHOOT = 0.05  # a value this far past 0 or 1 is a loose box; further is another unit
 _NOT_A_LABEL = re.compile(rf"{NAMES_FILE}|readme\b.*|(licen[sc]e|source|train|val|valid|test)\.txt")
+JUDGED_LINES = 100  # of a folder's long lines, to tell polygons from landmarks
+_POSE_ADVICE = "If key points follow the box, give `kpt_shape` in a data.yaml"
 
+_LongLine = tuple[Path, int, list[float]]  # file, line and the values after the class
 _Pair = tuple[Path, Path | None]  # an image and its label file
 
 
@@ -49,7 +53,10 @@ def label_folder(image_folder: Path) -> Path | None:
 class YoloLabels:
     """Reads the splits of one dataset. Its labels lie below `root` or beside their images."""
 
-    def __init__(self, root: Path, images: Path | None, keypoints: bool = False) -> None:
+    def __init__(
+        self, root: Path, images: Path | None, keypoints: bool = False, polygons: bool = False
+    ) -> None:
+        self._declared = keypoints or polygons  # what long lines mean
         self._root, self._apart, self._keypoints = root, images is not None, keypoints
         self._images, self._labels = ImageFinder(root, images), Finder(root, [".txt"])
 
@@ -67,7 +74,7 @@ class YoloLabels:
         """Label files whose images lie apart, perhaps among those of other splits."""
         pairs: list[_Pair] = []
         for label in labels:
-            found = self._images.matches(os.path.relpath(label, self._root), split)
+            found = self._images.twins(os.path.relpath(label, self._root), split=split)
             if image := self._images.only(found, label.name, label, None, faults):
                 pairs.append((image, label))
         for folder, count in Counter(image.parent for image, _ in pairs).items():
@@ -111,7 +118,7 @@ class YoloLabels:
         pairs: list[_Pair] = []
         owners: dict[Path, Path] = {}
         for image in images:
-            found = self._labels.matches(os.path.relpath(image, self._images.root), split)
+            found = self._labels.twins(os.path.relpath(image, self._images.root), split=split)
             if len(found) > 1:
                 cause = f"its labels could be {found[0]} or {found[1]}"
                 faults.append(Fault(FaultKind.WRONG_LABEL, image, None, cause))
@@ -123,12 +130,24 @@ class YoloLabels:
         return pairs
 
     def _entries(self, pairs: Iterable[_Pair], faults: list[Fault]) -> Iterator[Entry]:
+        by_folder: dict[Path, list[_LongLine]] = defaultdict(list)
         for image, label in pairs:
             if label:
-                yield Entry(image, label, read_label_file(label, faults, self._keypoints))
+                long: list[_LongLine] = []
+                yield Entry(image, label, read_label_file(label, faults, self._keypoints, long))
+                if long and not self._declared:
+                    judged = by_folder[label.parent]
+                    judged += long[: JUDGED_LINES - len(judged)]
             else:
                 faults.append(Fault(FaultKind.NO_LABEL_FILE, image, None, "no label file"))
                 yield Entry(image, image)
+        for judged in by_folder.values():
+            if may_be_landmarks([values for *_, values in judged]):
+                cause = (
+                    "the long lines in this folder could be polygons, or boxes with points. "
+                    f"{_POSE_ADVICE}; for polygons, give `task: segment`"
+                )
+                faults.append(Fault(FaultKind.WRONG_LABEL, *judged[0][:2], cause))
 
 
 def _is_label(name: str) -> bool:
@@ -146,36 +165,65 @@ def _labels_by_stem(image_folder: Path) -> dict[str, Path]:
     return {folded(stem): file for stem, file in labels.items()} | labels
 
 
-def read_label_file(file: Path, faults: list[Fault], keypoints: bool = False) -> list[Row]:
-    """Rows in fractions of the image. Each line is a box or a polygon, whatever the others are."""
+def read_label_file(
+    file: Path, faults: list[Fault], keypoints: bool = False, long: list[_LongLine] | None = None
+) -> list[Row]:
+    """Rows in fractions of the image. Each line is a box or a polygon, whatever the others are.
+
+    The lines that were read as polygons are appended to `long`.
+    """
     rows = []
+    sixth = None
     try:
         for line, text in numbered_lines(file, MAX_LABEL_BYTES):
             if line > MAX_LABEL_LINES:
                 raise DataError(f"{file}: over the limit of {MAX_LABEL_LINES:,} lines.")
             try:
-                rows.append(_row(line, text, keypoints))
+                class_id, *values = _numbers(text)
+                if keypoints:
+                    del values[4:]
+                elif len(values) == 5:
+                    _check_sixth_column(values)
+                    sixth, values = sixth or line, values[:4]
+                rows.append(_row(line, class_id, values))
+                if len(values) > 4 and long is not None:
+                    long.append((file, line, values))
             except ValueError as error:
                 faults.append(Fault(FaultKind.WRONG_LABEL, file, line, f"'{text[:60]}': {error}"))
     except DataError as error:
         faults.append(unreadable(FaultKind.WRONG_LABEL, file, error))
+    if sixth:
+        faults.append(Fault(FaultKind.SIXTH_COLUMN, file, sixth, "taken for a score or a track id"))
     return rows
 
 
-def _row(line: int, text: str, keypoints: bool) -> Row:
+def _numbers(text: str) -> list[float]:
     try:
-        class_id, *values = map(float, text.split())
+        return list(map(float, text.split()))
     except ValueError:
-        class_id, *values = _loosely_written(text)
-    if keypoints:
-        del values[4:]
+        return _loosely_written(text)
+
+
+def _check_sixth_column(values: list[float]) -> None:
+    first, last = values[0], values[4]
+    if first.is_integer():  # no box has its centre on the image's edge
+        raise ValueError("6 values, and the second looks like a track id. Move it to the end")
+    if not (0 <= last <= 1 or (last.is_integer() and last >= -1)):
+        raise ValueError(
+            "6 values, and the last is neither a score nor a track id. "
+            "Write a rotated box as its four corners"
+        )
+
+
+def _row(line: int, class_id: float, values: list[float]) -> Row:
+    advice = f". {_POSE_ADVICE}" if len(values) > 4 else ""
     if len(values) < 4 or len(values) % 2:
         raise ValueError(
             f"{len(values) + 1} values. Write the class, then centre x, centre y, width and "
-            "height, or a polygon's x y pairs"
+            f"height, or a polygon's x y pairs{advice}"
         )
     if min(values) < -OVERSHOOT or max(values) > 1 + OVERSHOOT or math.isnan(sum(values)):
-        raise ValueError("coordinates must be fractions of the image, 0 to 1, not pixels")
+        raise ValueError(f"coordinates must be fractions of the image, 0 to 1, not pixels{advice}")
     if len(values) > 4:
         xs, ys = values[::2], values[1::2]
         return line, class_id, min(xs), min(ys), max(xs), max(ys), math.nan, 0, 0
