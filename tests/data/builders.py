@@ -106,3 +106,78 @@ def detections(boxes, scores, classes=None):
     xyxy = np.array(boxes, np.float32).reshape(-1, 4)
     class_id = np.array([0] * len(xyxy) if classes is None else classes, np.int32)
     return Detections(xyxy, np.array(scores, np.float32), class_id, (), 640, 480)
+
+
+def labelme_json(image, *shapes):
+    """Each shape is a label, a type and points."""
+    keys = ("label", "shape_type", "points")
+    listed = [dict(zip(keys, shape, strict=True)) for shape in shapes]
+    return json.dumps({"shapes": listed, "imagePath": image, "imageData": None})
+
+
+def cvat_xml(images, names=("cat", "dog")):
+    """`images` maps the attributes of each <image> to its content."""
+    labels = "".join(f"<label><name>{name}</name></label>" for name in names)
+    lines = [f"<image {attributes}>{shapes}</image>" for attributes, shapes in images.items()]
+    meta = f"<meta><job><labels>{labels}</labels></job></meta>"
+    return "\n".join(["<annotations>", meta, *lines, "</annotations>"])
+
+
+FORMATS = ("YOLO", "VOC", "LabelMe", "COCO", "CVAT", "lines")
+
+
+def write_labels(format, folder, objects, names=("cat", "dog"), prefix=""):
+    """Label images, given as {file name: (class name, box)}. Returns the files written.
+
+    `prefix` leads from the dataset's folder to the images, for the formats that write paths.
+    """
+    texts = {}
+    for image, (name, box) in objects.items():
+        stem, (left, top, right, bottom) = image.rpartition(".")[0], box
+        if format == "YOLO":
+            x, y = (left + right) / 2 / WIDTH, (top + bottom) / 2 / HEIGHT
+            size = f"{(right - left) / WIDTH} {(bottom - top) / HEIGHT}"
+            texts[f"{stem}.txt"] = f"{names.index(name)} {x} {y} {size}"
+        elif format == "VOC":
+            texts[f"{stem}.xml"] = voc_xml(voc_object(name, box))
+        elif format == "LabelMe":
+            texts[f"{stem}.json"] = labelme_json(image, (name, "rectangle", [box[:2], box[2:]]))
+    listed = [(prefix + image, name, box) for image, (name, box) in objects.items()]
+    if format == "COCO":
+        annotations = [
+            {"image_id": n, "category_id": names.index(name), "bbox": [a, b, c - a, d - b]}
+            for n, (_, name, (a, b, c, d)) in enumerate(listed)
+        ]
+        files = [image for image, *_ in listed]
+        texts["_annotations.json"] = coco_json(files, annotations, dict(enumerate(names)))
+    elif format == "CVAT":
+        shape = '<box label="{}" xtl="{}" ytl="{}" xbr="{}" ybr="{}"/>'
+        shapes = {f'name="{image}"': shape.format(name, *box) for image, name, box in listed}
+        texts["annotations.xml"] = cvat_xml(shapes, names)
+    elif format == "lines":
+        texts["_annotations.txt"] = "\n".join(
+            "{} {},{},{},{},{}".format(image, *box, names.index(name))
+            for image, name, box in listed
+        )
+    if format in ("YOLO", "lines"):
+        write(folder / "classes.txt", "\n".join(names))
+    return [write(folder / name, text) for name, text in texts.items()]
+
+
+def labelled_folder(folder, format="YOLO", count=2, name="cat", names=("cat", "dog"), stem=""):
+    """Pictures with BOX, and their labels beside them. Returns the pictures."""
+    images = [picture(folder / f"{stem}{index}.jpg") for index in range(count)]
+    write_labels(format, folder, {image.name: (name, BOX) for image in images}, names)
+    return images
+
+
+def used_in_training(path, images=None):
+    """The boxes of each training and validation image, by path."""
+    return {
+        sample.path: [
+            [split.names[class_id], *box]
+            for class_id, box in zip(sample.class_id, sample.xyxy.round(6).tolist(), strict=True)
+        ]
+        for split in open_dataset(path, images).training_splits()
+        for sample in split.samples
+    }

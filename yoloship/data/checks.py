@@ -176,8 +176,8 @@ def _samples(
         assert entry.size
         rows = slice(start, stop)
         optional = difficult[rows] if with_difficult else None, area[rows] if with_area else None
-        labels = xyxy[rows], class_id[rows], crowd[rows], *optional
-        samples.append(Sample(entry.image, *entry.size, *labels, signature=entry.signature))
+        labels = xyxy[rows], class_id[rows], crowd[rows]
+        samples.append(Sample(entry.image, *entry.size, *labels, *optional, None, entry.signature))
     return samples
 
 

@@ -20,7 +20,7 @@ def copy_groups(samples: Iterable[Sample]) -> list[list[Sample]]:
             for sample in suspects:
                 status = sample.path.stat()
                 links[status.st_dev, status.st_ino or sample.path].append(sample)
-            equal = defaultdict(list)
+            equal: dict[str, list[Sample]] = defaultdict(list)
             for linked in links.values():
                 equal[sha256_of(linked[0].path) if len(links) > 1 else ""] += linked
             groups += [group for group in equal.values() if len(group) > 1]

@@ -76,8 +76,9 @@ class Dataset:
             raise DataError(f"{self.path}: none of {', '.join(self.split_names)} is for training.")
         train, val = self.split("train"), self.split(self._held_out_name() or "val")
         self._account_for_every_file()
-        used = {*train.paths, *val.paths} if self._listed else set()
-        for name, paths in self._listed.items():
+        listed = self._listed | {n: set(s.paths) for n, (s, _) in self._read.items() if n == "test"}
+        used = {*train.paths, *val.paths} if listed else set()
+        for name, paths in listed.items():
             if aside := len(paths - used):
                 logger.info(f"{aside:,} images of split '{name}' are set aside.")
         if shared := originals(val.samples, train.samples):
@@ -151,7 +152,7 @@ class Dataset:
             # Splits are often cut from a whole that stays in place, and must not get it back.
             others = [self.read(n)[0] for n in ("val", "test") if n in self.split_names]
             placed = [sample for split in (pool, *others) for sample in split.samples]
-            samples = self._checked(name).samples
+            samples = self._checked(name, alone=False).samples
             copies = originals(samples, placed)
             fresh = [sample for sample in samples if sample.path not in copies]
             logger.warning(
@@ -165,8 +166,11 @@ class Dataset:
     def _held_out(self) -> set[Path]:
         return hold_out(self._pooled.samples, self._seed, self.path, join_copies=not self._legacy)
 
-    def _checked(self, name: str) -> Split:
+    def _checked(self, name: str, alone: bool = True) -> Split:
         split, faults = self.read(name)
+        if not alone and not any(len(sample.xyxy) for sample in split.samples):
+            # Backgrounds are no split by themselves, but may add to one.
+            faults = [fault for fault in faults if fault.file != self.path]
         stop_if_fatal(faults, f"{self.path}: split '{name}' cannot be used as it is.")
         if name not in self._accepted:
             for line in summarise(faults if self._accepted else [*self.faults, *faults]):

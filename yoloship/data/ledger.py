@@ -8,18 +8,22 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from yoloship.artefact.options import read_names
 from yoloship.data.faults import Fault, FaultKind
 from yoloship.data.formats.finder import Finder
-from yoloship.data.formats.label_kinds import LABEL_SUFFIXES, label_kind
+from yoloship.data.formats.label_kinds import LABEL_SUFFIXES, BatchFormat, label_kind
 from yoloship.data.formats.layout import folded, names_files, own_words, split_in, walk
 from yoloship.data.formats.listing import Entry, Listing
 from yoloship.errors import DataError
 from yoloship.runtime.images import IMAGE_SUFFIXES
 
+# Converters write no YOLO file for a few images. Under a settings file, that is no reason to read
+# the whole of the labels that they were converted from.
+USUAL_BARE_SHARE = 0.05
 _IMAGE_SUFFIXES = tuple(IMAGE_SUFFIXES)
 
 
@@ -35,17 +39,21 @@ class Ledger:
             self._label_of[str(entry.image)] = str(entry.file)
             yield entry
 
-    def audit(self, reported: Iterable[Fault]) -> list[Fault]:
+    def audit(self, reported: list[Fault]) -> list[Fault]:
         """A fault for each image or label file that is neither used nor `reported`.
 
         It is fatal if labelled data would be lost though nothing sets it aside.
         """
         top = self._top()
         known = {*self._label_of, *self._label_of.values(), *(str(f.file) for f in reported)}
-        left = _unknown_files(top, self._images, known)
+        # YOLO labels without an image may be in another format, or belong to a picture elsewhere.
+        unused = {f.file for f in reported if f.kind is FaultKind.UNUSED_FILE}
+        orphans = {file for file in unused if file.suffix == ".txt"}
+        left = _unknown_files(top, self._images, known - set(map(str, orphans)))
         images = {file for file in left if file.lower().endswith(_IMAGE_SUFFIXES)}
         labels = [file for file in left if file not in images]
-        faults = list(self._unread_labels(labels, images, top))
+        unread = self._unread_labels(labels, images, top)
+        faults = [fault for fault in unread if fault.fatal or fault.file not in orphans]
         cause = "no split names this image" if self._source.selective else "no label names it"
         faults += [_unused(image, cause) for image in sorted(images)]
         if self._source.fractions:
@@ -59,7 +67,7 @@ class Ledger:
             return self._path
         folders = {os.path.dirname(file) for pair in self._label_of.items() for file in pair}
         inside = [folder for folder in folders if Path(folder).is_relative_to(root)]
-        top = Path(os.path.commonpath(inside or [root]))
+        top = Path(os.path.commonpath(inside or [str(root)]))
         while top != root and (top.parent == root or not re.search("[a-z]", own_words(top.name))):
             top = top.parent
         return top
@@ -72,6 +80,8 @@ class Ledger:
         finder = Finder(self._images or top)
         # Naming a file, or listing the splits, is a choice of images; naming a folder is not.
         chosen = self._source.selective or not self._path.is_dir()
+
+        suspicious = len(bare) > USUAL_BARE_SHARE * len(self._label_of) if chosen else bool(wanting)
 
         def is_lost(image: str) -> bool:
             if image in bare:
@@ -87,16 +97,14 @@ class Ledger:
         for file in files:
             if _stem(file) in used and _stem(file) not in wanting:  # no need to open it
                 yield _unused(file, "its image is read with another label file")
-            elif kind := label_kind(Path(file), read_names_of_images=bool(wanting)):
-                if kind.images is None:
-                    own = _stem(file) in wanting and kind.has_objects
-                    found = map(str, finder.twins(os.path.relpath(file, top)) if own else [])
-                else:
-                    stems = [] if _in_test(file, top) else map(_stem, kind.images)
-                    named = (image for stem in stems for image in wanting.get(stem, []))
-                    # Such a file lists backgrounds too, so it proves nothing about them.
-                    found = (image for image in named if image not in bare)  # type: ignore[assignment]
-                if lost := next(filter(is_lost, found), None):
+            elif kind := label_kind(Path(file)):
+                found: Iterable[Path] = ()
+                if isinstance(kind, BatchFormat):
+                    if suspicious and not _in_test(file, top):
+                        found = _labelled_images(kind, Path(file), top, self._images)
+                elif kind.has_objects and _stem(file) in wanting:
+                    found = finder.twins(os.path.relpath(file, top))
+                if lost := next(filter(is_lost, map(str, found)), None):
                     fate = "taken as background" if lost in bare else "left out"
                     cause = (
                         f"holds {kind.format} labels that reading the dataset as "
@@ -135,6 +143,14 @@ class Ledger:
                     )
                     yield Fault(FaultKind.WRONG_LABEL, file, None, cause)
                     break
+
+
+def _labelled_images(
+    kind: BatchFormat, file: Path, top: Path, images: Path | None
+) -> Iterator[Path]:
+    with suppress(DataError):  # what cannot be read is reported as unused
+        for read in kind.open([file], top, images).readers.values():
+            yield from (entry.image for entry in read([]) if entry.rows)
 
 
 def _unknown_files(top: Path, images: Path | None, known: set[str]) -> list[str]:

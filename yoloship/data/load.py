@@ -8,6 +8,7 @@ from pathlib import Path
 from yoloship.data.dataset import Dataset
 from yoloship.data.faults import Fault, FaultKind
 from yoloship.data.formats import coco, cvat, labelme, lines, voc, yolo, yolo_folders
+from yoloship.data.formats.label_kinds import BATCH_FORMATS
 from yoloship.data.formats.layout import (
     IMAGE_FOLDERS,
     LABEL_FOLDERS,
@@ -142,6 +143,8 @@ def _recognise_folder(folder: Path, images: Path | None, legacy: bool) -> Listin
             raise DataError(f"{folder}: holds several datasets. Name one: {choices}.")
         return _recognise(described[0], images)
     if files := coco.find_coco_files(folder):
+        if not legacy and (more := coco.find_other_batches(folder, files)):
+            return coco.open_batches([*files, *more], dataset_root(folder), images)
         return coco.open_coco(files, dataset_root(folder), images, legacy)
     lists = list(filter(lines.names_images, children(folder, _SPLIT_LIST)))
     if any(map(lines.holds_boxes, lists)):
@@ -159,13 +162,9 @@ def _recognise_folder(folder: Path, images: Path | None, legacy: bool) -> Listin
 
 def _open_batches(folder: Path, images: Path | None) -> Listing | None:
     """Files at any depth that each label many images."""
-    for suffix, recognise, open_them in (
-        (".xml", cvat.is_cvat, cvat.open_cvat),
-        (".txt", lines.starts_with_boxes, lines.open_batches),
-        (".json", coco.is_coco, coco.open_batches),
-    ):
-        if files := list(filter(recognise, files_below(folder, [suffix]))):
-            return open_them(files, dataset_root(folder), images)
+    for kind in BATCH_FORMATS:
+        if files := list(filter(kind.recognise, files_below(folder, [kind.suffix]))):
+            return kind.open(files, dataset_root(folder), images)
     return None
 
 

@@ -11,11 +11,12 @@ import msgspec
 from msgspec import Struct
 
 from yoloship.data.faults import Fault, FaultKind
-from yoloship.data.formats.finder import ImageFinder
+from yoloship.data.formats.finder import ImageFinder, finder_near, holds_images
 from yoloship.data.formats.folder_splits import splits_of_files
 from yoloship.data.formats.layout import (
     children,
     dataset_root,
+    files_below,
     files_by_split,
     line_of_match,
     opening,
@@ -92,6 +93,13 @@ def find_coco_files(folder: Path) -> list[Path]:
     return [file for file in files if is_coco(file)]
 
 
+def find_other_batches(folder: Path, found: list[Path]) -> list[Path]:
+    """Label files further down that have images of their own, unlike a backup."""
+    homes = {dataset_root(file.parent) for file in found}
+    others = [f for f in files_below(folder, [".json"]) if dataset_root(f.parent) not in homes]
+    return [file for file in others if is_coco(file) and holds_images(dataset_root(file.parent))]
+
+
 def open_coco(files: list[Path], root: Path, images: Path | None, legacy: bool) -> Listing:
     """Files for one split each, as `find_coco_files` gives."""
     finder = ImageFinder(root, images)
@@ -100,9 +108,9 @@ def open_coco(files: list[Path], root: Path, images: Path | None, legacy: bool) 
 
 
 def open_batches(files: list[Path], root: Path, images: Path | None) -> Listing:
-    """Files anywhere below `root`, each with its images around it."""
+    """Files anywhere below `root`, which may each have their images around them."""
     parts = {
-        file: (split, ImageFinder(dataset_root(file.parent), images))
+        file: (split, finder_near(file, root, images))
         for file, split in splits_of_files(files, root).items()
     }
     return _listing(parts, root, legacy=False)

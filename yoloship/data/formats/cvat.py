@@ -10,11 +10,10 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from yoloship.data.faults import Fault, FaultKind
-from yoloship.data.formats.finder import ImageFinder
+from yoloship.data.formats.finder import ImageFinder, finder_near
 from yoloship.data.formats.folder_splits import splits_of_files
 from yoloship.data.formats.layout import (
     WHOLE,
-    dataset_root,
     line_of_match,
     opening,
     split_in,
@@ -54,7 +53,7 @@ def open_cvat(files: list[Path], root: Path, images: Path | None) -> Listing:
         used = {e.get("label", "") for e in top.iterfind("image/*") if e.tag in _WITH_AREA}
         listed = [*(label.findtext("name", "") for label in labels), *sorted(used)]
         names |= dict.fromkeys(filter(None, map(str.strip, listed)))
-        finder = ImageFinder(dataset_root(file.parent), images)
+        finder = finder_near(file, root, images)
         for place, element in enumerate(top.iterfind("image")):
             subset = split_in(element.get("subset", "")) or split
             splits[subset].append(_Image(file, place, element, finder))

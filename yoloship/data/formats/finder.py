@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 from functools import cache, cached_property, lru_cache, partial
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 
 from yoloship.data.faults import Fault, FaultKind
@@ -16,6 +16,7 @@ from yoloship.data.formats.layout import (
     IMAGE_FOLDERS,
     LABEL_FOLDERS,
     children,
+    dataset_root,
     folded,
     own_words,
     split_in,
@@ -89,6 +90,10 @@ def _place(folders: str) -> _Place:
     return tuple(own for name, own in names if own and not (own.isdigit() and split_in(name)))
 
 
+def _splits_named(folders: str) -> tuple[str, ...]:
+    return tuple(split for split, _ in groupby(filter(None, map(split_in, folders.split("/")))))
+
+
 def _side_by_side(first: str, second: str) -> bool:
     """True for `boxes/a` and `scans/a`: a tree of labels and one of images, freely named."""
     ours, theirs = first.split("/"), second.split("/")
@@ -148,6 +153,10 @@ class Finder:
 
     def _folders_fit(self, written: str, below: str, twin_suffix: str) -> bool:
         """Whether a file in `below` can be the one meant for the folder `written`."""
+        ours, theirs = _splits_named(written), _splits_named(below)
+        # `val/train` is not `train/train`. A written path may have more folders above.
+        if ours and theirs and (ours if twin_suffix else ours[-len(theirs) :]) != theirs:
+            return False
         ours, theirs = _place(written), _place(below)
         if ours == theirs:
             return True
@@ -226,3 +235,14 @@ class ImageFinder(Finder):
             Fault(FaultKind.UNUSABLE_IMAGE, file, line, f"the image for '{written}' {cause}")
         )
         return None
+
+
+def holds_images(folder: Path) -> bool:
+    suffixes = tuple(IMAGE_SUFFIXES)
+    return any(name.lower().endswith(suffixes) for _, files in walk(folder) for name in files)
+
+
+def finder_near(file: Path, root: Path, images: Path | None) -> ImageFinder:
+    """For one of several label files: it keeps to its own folder, if that has images."""
+    home = dataset_root(file.parent)
+    return ImageFinder(home if holds_images(home) else root, images)

@@ -25,12 +25,16 @@ def folder_splits(
         for depth, name in enumerate(path):
             siblings[path[:depth]].add(name)
     class_words = set(map(_words, classes))
-    levels = {parent: _splits_among(names, class_words) for parent, names in siblings.items()}
+    levels = {
+        (parent, inside): _splits_among(names, class_words, inside)
+        for parent, names in siblings.items()
+        for inside in (False, True)
+    }
     splits = {}
     for folder, path in parts.items():
         split = None
         for depth, name in enumerate(path):
-            level = levels[path[:depth]]
+            level = levels[path[:depth], split is not None]
             # `training/{train,val}` divides again; `val/{bus,train}` does not.
             if name in level and (split is None or len(set(level.values())) > 1):
                 split = level[name]
@@ -50,12 +54,12 @@ def splits_of_files(files: list[Path], root: Path) -> dict[Path, str]:
     return splits
 
 
-def _splits_among(names: set[str], class_words: set[_Parts]) -> dict[str, str]:
-    """Those of some sibling folders that are splits."""
+def _splits_among(names: set[str], class_words: set[_Parts], inside: bool) -> dict[str, str]:
+    """Those of some sibling folders that are splits. `inside` a split, it takes more."""
     named = {name: split for name in names if (split := split_in(name))}
     if len(names) > 1 and all(_words(name) in class_words for name in named):
         return {}
-    if len(named) == len(names) and len(set(named.values())) > 1:
+    if not inside and len(named) == len(names) and len(set(named.values())) > 1:
         return named
     # `pets_val` is a split beside `pets_train`; `test_tubes` has no such partner.
     partners = defaultdict(set)

@@ -9,11 +9,10 @@ from pathlib import Path
 from yoloship.artefact.options import read_names
 from yoloship.data.faults import Fault, FaultKind
 from yoloship.data.formats.class_lists import merge_class_lists, names_in
-from yoloship.data.formats.finder import ImageFinder
+from yoloship.data.formats.finder import ImageFinder, finder_near
 from yoloship.data.formats.folder_splits import splits_of_files
 from yoloship.data.formats.layout import (
     classes_in_use,
-    dataset_root,
     names_files,
     numbered_lines,
     opening,
@@ -58,7 +57,7 @@ def open_lines(lists: dict[str, Path], root: Path, images: Path | None) -> Listi
 def open_batches(files: list[Path], root: Path, images: Path | None) -> Listing:
     """Files anywhere below `root`, each with its images, and perhaps its classes, beside it."""
     readers = joined(
-        (split, partial(_entries, file, split, ImageFinder(dataset_root(file.parent), images)))
+        (split, partial(_entries, file, split, finder_near(file, root, images)))
         for file, split in splits_of_files(files, root).items()
     )
     homes = [file.parent for file in files]

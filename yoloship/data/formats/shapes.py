@@ -9,6 +9,7 @@ _Point = tuple[float, float]
 
 LANDMARK_MARGIN = 0.25  # share of a box's side by which its landmarks may lie outside it
 MIN_FITTING_SHARE = 0.9
+FEW_VALUES = 12  # a box and four points
 ENOUGH_LINES = 10  # this many polygons do not all pass for a box with points in it by chance
 
 
@@ -51,8 +52,9 @@ def may_be_landmarks(lines: Sequence[Sequence[float]]) -> bool:
     if sum(map(_box_holds_points, lines)) < MIN_FITTING_SHARE * len(lines):
         return False
     outlines = [_outline(line) for line in lines]
-    if len(lines) >= ENOUGH_LINES:
-        return 2 * sum(map(_is_convex, outlines)) <= len(lines)  # rotated boxes are convex
+    if len(lines) >= ENOUGH_LINES and len(lines[0]) <= FEW_VALUES:
+        # A few landmarks seldom cross, but neither are they convex, as rotated boxes are.
+        return 2 * sum(map(_is_convex, outlines)) <= len(lines)
     return 2 * sum(map(_is_tangled, outlines)) >= len(lines)
 
 
