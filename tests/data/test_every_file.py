@@ -81,7 +81,7 @@ def test_two_batches_are_both_used_or_both_formats_are_named(tmp_path, first, se
     dogs = labelled_folder(tmp_path / "june", second, name="dog", names=("dog", "cat"))
 
     if first == second:
-        assert used_in_training(tmp_path) == dict.fromkeys(cats, [CAT]) | dict.fromkeys(dogs, [DOG])
+        assert used_in_training(tmp_path) == {i: [CAT if i in cats else DOG] for i in cats + dogs}
     else:
         with pytest.raises(DataError, match=f"{first}.*{second}|{second}.*{first}"):
             used_in_training(tmp_path)
@@ -91,7 +91,7 @@ def test_labels_kept_in_two_formats_are_counted_and_stop_nothing(tmp_path, caplo
     images = labelled_folder(tmp_path, "VOC", 3)
     labelled_folder(tmp_path, "YOLO", 3)
 
-    assert used_in_training(tmp_path) == dict.fromkeys(images, [CAT])
+    assert used_in_training(tmp_path) == {image: [CAT] for image in images}
     assert "3 x file not used (its image is read with another label file)" in caplog.text
 
 

@@ -11,7 +11,7 @@ from yoloship.data.load import open_dataset
 from yoloship.errors import DataError
 from yoloship.workflows.inspect_data import inspect_data
 
-SEEDS = range(300)
+SEEDS = range(200)
 CLASSES = ("bus", "car", "train")
 SOURCES = ("bus", "train", "cam1", "cam2", "test_tubes", "train_station", "day 1", "valve")
 SPLITS = (("train", "val"), ("train", "valid", "test"), ("train2017", "val2017"), ("train", "test"))

@@ -5,7 +5,6 @@
 
 import filecmp
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -16,7 +15,7 @@ from yoloship.artefact.options import read_names
 from yoloship.data.faults import Fault, FaultKind
 from yoloship.data.formats.finder import Finder
 from yoloship.data.formats.label_kinds import LABEL_SUFFIXES, BatchFormat, label_kind
-from yoloship.data.formats.layout import folded, names_files, own_words, split_in, walk
+from yoloship.data.formats.layout import folded, is_common_name, names_files, split_in, walk
 from yoloship.data.formats.listing import Entry, Listing
 from yoloship.errors import DataError
 from yoloship.runtime.images import IMAGE_SUFFIXES
@@ -68,7 +67,7 @@ class Ledger:
         folders = {os.path.dirname(file) for pair in self._label_of.items() for file in pair}
         inside = [folder for folder in folders if Path(folder).is_relative_to(root)]
         top = Path(os.path.commonpath(inside or [str(root)]))
-        while top != root and (top.parent == root or not re.search("[a-z]", own_words(top.name))):
+        while top != root and (top.parent == root or is_common_name(top.name)):
             top = top.parent
         return top
 
@@ -100,7 +99,7 @@ class Ledger:
             elif kind := label_kind(Path(file)):
                 found: Iterable[Path] = ()
                 if isinstance(kind, BatchFormat):
-                    if suspicious and not _in_test(file, top):
+                    if suspicious and not _in_test(file, top) and split_in(_stem(file)) != "test":
                         found = _labelled_images(kind, Path(file), top, self._images)
                 elif kind.has_objects and _stem(file) in wanting:
                     found = finder.twins(os.path.relpath(file, top))
@@ -177,7 +176,9 @@ def _unknown_files(top: Path, images: Path | None, known: set[str]) -> list[str]
 
 
 def _in_test(path: str, top: Path) -> bool:
-    return split_in(os.path.relpath(path, top)) == "test"
+    """True below `test2017`, but not below `test_tubes`."""
+    names = Path(os.path.relpath(path, top)).parts
+    return any(split_in(name) == "test" and is_common_name(name) for name in names)
 
 
 def _stem(file: str) -> str:

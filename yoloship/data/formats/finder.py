@@ -243,6 +243,13 @@ def holds_images(folder: Path) -> bool:
 
 
 def finder_near(file: Path, root: Path, images: Path | None) -> ImageFinder:
-    """For one of several label files: it keeps to its own folder, if that has images."""
-    home = dataset_root(file.parent)
-    return ImageFinder(home if holds_images(home) else root, images)
+    """For one of several label files: it keeps to its folder, or to that one's twin in `images`."""
+    twins = [
+        twin / file.parent.relative_to(up)
+        for up in file.parent.parents
+        if dataset_root(up) != up and up.is_relative_to(root)
+        for twin in children(up.parent, *IMAGE_FOLDERS)
+    ]
+    return ImageFinder(
+        next(filter(holds_images, [*twins, dataset_root(file.parent)]), root), images
+    )

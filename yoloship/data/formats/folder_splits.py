@@ -6,7 +6,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from yoloship.data.formats.layout import WHOLE, dataset_root, folded, own_words, split_in
+from yoloship.data.formats.layout import (
+    WHOLE,
+    dataset_root,
+    folded,
+    is_common_name,
+    own_words,
+    split_in,
+)
 from yoloship.errors import DataError
 
 _Parts = tuple[str, ...]
@@ -68,7 +75,7 @@ def _splits_among(names: set[str], class_words: set[_Parts], inside: bool) -> di
     named = {
         name: split
         for name, split in named.items()
-        if not re.search("[a-z]", own_words(name)) or len(partners[own_words(name)]) > 1
+        if is_common_name(name) or len(partners[own_words(name)]) > 1
     }
     return {} if set(named.values()) == {"train"} and len(named) < len(names) else named
 

@@ -60,6 +60,11 @@ def own_words(name: str) -> str:
     return " ".join(w for w in words if w not in _SPLIT_OF_WORD and not _COMMON_WORDS.fullmatch(w))
 
 
+def is_common_name(name: str) -> bool:
+    """True for `val2017` and `train_images`, which could be in any dataset."""
+    return not any(map(str.isalpha, own_words(name)))
+
+
 def files_by_split(files: list[Path]) -> dict[str, Path]:
     """Files that each cover a split, which their name or else their folder's gives."""
     by_split: dict[str, Path] = {}
