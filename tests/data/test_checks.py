@@ -25,7 +25,7 @@ from tests.data.builders import (
 )
 from tests.data.test_formats import LAYOUTS, build
 from yoloship.data.faults import FaultKind
-from yoloship.data.headers import size_if_whole
+from yoloship.data.headers import measure_image
 from yoloship.data.load import open_dataset
 from yoloship.errors import DataError, ImageError
 from yoloship.runtime.images import load_image
@@ -191,11 +191,11 @@ def test_an_image_may_have_data_appended_but_none_missing(tmp_path, suffix):
     content = image.read_bytes()
 
     image.write_bytes(content + b"a phone's trailer")
-    assert size_if_whole(image) == (WIDTH, HEIGHT)
+    assert measure_image(image)[0] == (WIDTH, HEIGHT)
     for length in (0, 3, 30, len(content) // 2):
         image.write_bytes(content[:length])
         with pytest.raises(ImageError, match=image.name):
-            size_if_whole(image)
+            measure_image(image)
 
 
 def test_an_image_listed_twice_counts_once_unless_its_labels_differ(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.data.builders import labels_of, whole
-from yoloship.data.headers import size_if_whole
+from yoloship.data.headers import measure_image
 from yoloship.data.load import image_paths, open_dataset
 from yoloship.errors import DataError
 from yoloship.runtime.images import find_images, image_size
@@ -91,4 +91,4 @@ def test_the_quick_size_of_every_real_image_is_the_decoders(shared):
     images = list(find_images(shared / "data"))
 
     assert len(images) > 900
-    assert [size_if_whole(image) for image in images] == [image_size(image) for image in images]
+    assert [measure_image(image)[0] for image in images] == [image_size(image) for image in images]

@@ -175,9 +175,18 @@ def _samples(
     for entry, (start, stop) in zip(images, bounds, strict=True):
         assert entry.size
         rows = slice(start, stop)
-        optional = difficult[rows] if with_difficult else None, area[rows] if with_area else None
-        labels = xyxy[rows], class_id[rows], crowd[rows]
-        samples.append(Sample(entry.image, *entry.size, *labels, *optional, None, entry.signature))
+        samples.append(
+            Sample(
+                entry.image,
+                *entry.size,
+                xyxy[rows],
+                class_id[rows],
+                crowd[rows],
+                difficult[rows] if with_difficult else None,
+                area[rows] if with_area else None,
+                signature=entry.signature,
+            )
+        )
     return samples
 
 

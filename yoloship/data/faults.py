@@ -1,6 +1,6 @@
 """What can be wrong with a dataset, and what is done about each kind."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -74,13 +74,11 @@ def stop_if_fatal(faults: Sequence[Fault], heading: str) -> None:
 def summarise(faults: Sequence[Fault]) -> list[str]:
     """A line for each kind, and each reason not to use a file, with its count and first case."""
 
-    def heading(fault: Fault) -> str:
-        reason = f" ({fault.cause})" if fault.kind is FaultKind.UNUSED_FILE else ""
-        return fault.kind.value + reason
-
-    first = {heading(fault): fault for fault in reversed(faults)}
+    groups = defaultdict(list)
+    for fault in faults:
+        groups[fault.kind, fault.kind is FaultKind.UNUSED_FILE and fault.cause].append(fault)
     return [
-        f"{count:,} x {words}; first "
-        f"{first[words].file if first[words].kind is FaultKind.UNUSED_FILE else first[words]}"
-        for words, count in Counter(map(heading, faults)).items()
+        f"{len(alike):,} x {kind.value}"
+        + (f" ({reason}); first {alike[0].file}" if reason else f"; first {alike[0]}")
+        for (kind, reason), alike in groups.items()
     ]

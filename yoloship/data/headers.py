@@ -45,10 +45,6 @@ def measure_image(image: Path) -> tuple[tuple[int, int], int]:
     return size, length << 32 | zlib.crc32(tail)
 
 
-def size_if_whole(image: Path) -> tuple[int, int]:
-    return measure_image(image)[0]
-
-
 def _plain_jpeg_size(file: BufferedReader) -> tuple[int, int] | None:
     """None if it may be rotated or is odd. Leaves the file past any thumbnail."""
     file.seek(2)

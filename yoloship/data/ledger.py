@@ -94,14 +94,14 @@ class Ledger:
             )
 
         for file in files:
-            if _stem(file) in used and _stem(file) not in wanting:  # no need to open it
+            if (stem := _stem(file)) in used and stem not in wanting:  # no need to open it
                 yield _unused(file, "its image is read with another label file")
             elif kind := label_kind(Path(file)):
                 found: Iterable[Path] = ()
                 if isinstance(kind, BatchFormat):
-                    if suspicious and not _in_test(file, top) and split_in(_stem(file)) != "test":
+                    if suspicious and not _in_test(file, top) and split_in(stem) != "test":
                         found = _labelled_images(kind, Path(file), top, self._images)
-                elif kind.has_objects and _stem(file) in wanting:
+                elif kind.has_objects and stem in wanting:
                     found = finder.twins(os.path.relpath(file, top))
                 if lost := next(filter(is_lost, map(str, found)), None):
                     fate = "taken as background" if lost in bare else "left out"
