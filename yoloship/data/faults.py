@@ -1,6 +1,6 @@
 """What can be wrong with a dataset, and what is done about each kind."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -21,6 +21,9 @@ class FaultKind(Enum):
     OUTSIDE_BOX = "box outside its image dropped"
     OVERHANGING_BOX = "box clipped to its image"
     SWAPPED_CORNERS = "box corners put in order"
+    NOT_A_BOX = "shape skipped"
+    SIXTH_COLUMN = "sixth column ignored"
+    COPIED_IMAGE = "image in two splits"
     NO_LABEL_FILE = "image without a label file taken as background"
     UNUSED_FILE = "file not used"
     REPEATED_IMAGE = "image listed again, used once"
@@ -69,7 +72,13 @@ def stop_if_fatal(faults: Sequence[Fault], heading: str) -> None:
 
 
 def summarise(faults: Sequence[Fault]) -> list[str]:
-    """A line for each kind, with its count and its first case."""
-    first = {fault.kind: fault for fault in reversed(faults)}
-    counts = Counter(fault.kind for fault in faults)
-    return [f"{count:,} x {kind.value}; first {first[kind]}" for kind, count in counts.items()]
+    """A line for each kind, and each reason not to use a file, with its count and first case."""
+
+    groups = defaultdict(list)
+    for fault in faults:
+        groups[fault.kind, fault.kind is FaultKind.UNUSED_FILE and fault.cause].append(fault)
+    return [
+        f"{len(alike):,} x {kind.value}"
+        + (f" ({reason}); first {alike[0].file}" if reason else f"; first {alike[0]}")
+        for (kind, reason), alike in groups.items()
+    ]
