@@ -6,6 +6,7 @@ The images are hard links to a few 640x480 JPEGs, with 7 boxes each as in COCO, 
 the page cache: a cold disk adds its own time. Each format is timed in a fresh process.
 """
 
+import io
 import json
 import multiprocessing
 import resource
@@ -22,21 +23,19 @@ from PIL import Image
 from yoloship.data.load import open_dataset
 
 WIDTH, HEIGHT, BOXES, CLASSES = 640, 480, 7, 80
-LINKS_PER_FILE = 10_000  # file systems limit the links to one file
 
 Labels = NDArray[np.int64]  # (images, BOXES, 5): left, top, right, bottom, class
 
 
 def write_images(root: Path, count: int) -> Labels:
     random = np.random.default_rng(0)
-    picture = Image.fromarray(random.integers(0, 256, (HEIGHT // 8, WIDTH // 8, 3), np.uint8))
+    Image.new("RGB", (WIDTH, HEIGHT)).save(file := io.BytesIO(), "JPEG", optimize=True)
+    start, rest = file.getvalue()[:2], file.getvalue()[2:]
     (root / "images").mkdir()
     for index in range(count):
-        path = root / f"images/{index}.jpg"
-        if index % LINKS_PER_FILE:
-            path.hardlink_to(root / f"images/{index - index % LINKS_PER_FILE}.jpg")
-        else:
-            picture.resize((WIDTH, HEIGHT)).save(path)
+        # Each differs by a comment. Their lengths are alike, the worst case for finding copies.
+        comment = b"\xff\xfe\x00\x0c%010d" % index
+        (root / f"images/{index}.jpg").write_bytes(start + comment + rest)
     (root / "classes.txt").write_text("\n".join(f"class{index}" for index in range(CLASSES)))
     corners = random.integers(0, 240, (count, BOXES, 2))
     ends = corners + random.integers(8, 240, corners.shape)

@@ -183,7 +183,7 @@ def test_a_full_disk_is_one_line_and_the_last_good_file_survives(
 
 def test_by_default_only_an_earlier_export_is_replaced(checkpoint):
     export(checkpoint)
-    path = export(checkpoint, size=96).path
+    path = export(checkpoint, batch=2).path
     path.write_bytes(b"somebody's own file")
 
     with pytest.raises(YoloshipError, match="exists already"):

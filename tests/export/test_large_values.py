@@ -51,7 +51,7 @@ def loud_model(gain=1e5, activation=ops.LEAKY):
 
 @pytest.fixture
 def photos(tmp_path):
-    for variant in range(2, 8):
+    for variant in range(2, 32):
         toy.write_picture(tmp_path / f"photos/{variant}.png", toy.picture(variant))
     return tmp_path / "photos"
 

@@ -28,6 +28,8 @@ OPERATORS = {
     "shift": ops.Shift(),
     "scale": ops.Scale(),
     "add": ops.Add(),
+    "global_average_pool": ops.GlobalAveragePool(),
+    "scale_channels": ops.ScaleChannels(),
     "concat": ops.Concat(),
     "slice": ops.Slice(2, 7),
     "pool": ops.MaxPool(2, 2),
@@ -53,6 +55,9 @@ def test_the_table_holds_every_operator():
 def test_each_operator_equals_pytorchs(op):
     def middle(net, x):
         wide = net.add("wide", ops.Conv(8), x)
+        if isinstance(op, ops.GlobalAveragePool | ops.ScaleChannels):  # they come as a pair
+            means = net.add("means", ops.GlobalAveragePool(), wide)
+            return net.add("scaled", ops.ScaleChannels(), x, means)
         others = ["stem.conv", x] if isinstance(op, ops.Add | ops.Concat) else []
         return net.add("tested", op, wide, *others)
 

@@ -101,7 +101,7 @@ def test_equal_scores_go_to_the_lower_index():
 
 @pytest.mark.parametrize("cap", ["max_candidates", "max_detections"])
 @pytest.mark.parametrize(("limit", "capped"), [(3, True), (5, False), (6, False)])
-def test_trap14_a_cap_keeps_the_best_and_says_when_it_was_hit(cap, limit, capped):
+def test_a_cap_keeps_the_best_and_says_when_it_was_hit(cap, limit, capped):
     scores = [0.3, 0.9, 0.4, 0.8, 0.7]
     apart = candidates_of([[50 * index, 0, 50 * index + 9, 9] for index in range(5)], scores)
 

@@ -104,7 +104,7 @@ def test_without_augmentation_training_sees_what_inference_sees(samples, manifes
     np.testing.assert_allclose(boxes, samples[indices[0]].xyxy, atol=1e-3)
 
 
-def test_trap7_each_epoch_is_a_new_seeded_shuffle_of_every_image(samples, manifest):
+def test_each_epoch_is_a_new_seeded_shuffle_of_every_image(samples, manifest):
     batches = make(samples, manifest)
     first, second = (batches.indices(step) + batches.indices(step + 1) for step in (0, 2))
     assert set(first) == set(second) == set(range(12))

@@ -91,7 +91,7 @@ def test_assignment_loss_and_gradients_equal_the_reference(shared, name):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_trap2_batched_loss_equals_a_loop_over_images_on_wide_and_tall_canvases(seed):
+def test_batched_loss_equals_a_loop_over_images_on_wide_and_tall_canvases(seed):
     width, height = [(192, 96), (96, 224)][seed % 2]
     maps, targets = random_case([7, 0, 30, 1], width, height, 5, seed)
     targets = np.random.default_rng(seed).permutation(targets)
@@ -127,7 +127,7 @@ class Operations(TorchDispatchMode):
         return result
 
 
-def test_trap28_an_image_with_2000_objects_trains_in_bounded_memory():
+def test_an_image_with_2000_objects_trains_in_bounded_memory():
     maps, targets = random_case([2000, 1], 384, 384, 80)
     targets[:, 4:] = targets[:, 4:].clip(0.02, 0.04)
     maps = [(raw.detach() / 4 - 1).requires_grad_() for raw in maps]  # as even as a new head's
@@ -199,7 +199,7 @@ def test_the_number_of_operations_does_not_grow_with_the_batch_and_none_reads_a_
 
 
 @variants
-def test_trap1_trap28_a_batch_without_targets_gives_the_objectness_term_alone(settings):
+def test_a_batch_without_targets_gives_the_objectness_term_alone(settings):
     maps, targets = random_case([0, 0], 64, 64, 3)
     terms, *gradients = terms_and_gradients(DetectionLoss(LEVELS, settings), maps, targets)
     assert terms[0] == terms[2] == 0 < terms[1]
@@ -209,7 +209,7 @@ def test_trap1_trap28_a_batch_without_targets_gives_the_objectness_term_alone(se
 @variants
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("logit", [-200.0, -18.0, 17.0, 200.0])
-def test_trap3_saturated_logits_give_a_finite_fp32_loss(settings, dtype, logit):
+def test_saturated_logits_give_a_finite_fp32_loss(settings, dtype, logit):
     maps, targets = random_case([6], 64, 64, 3)
     maps = [torch.full_like(raw, logit, dtype=dtype).requires_grad_() for raw in maps]
     with torch.autocast("cpu", torch.bfloat16):
@@ -219,7 +219,7 @@ def test_trap3_saturated_logits_give_a_finite_fp32_loss(settings, dtype, logit):
     assert all(result.isfinite().all() for result in results)
 
 
-def test_trap4_tied_costs_go_to_the_earlier_target_and_the_earlier_entry():
+def test_tied_costs_go_to_the_earlier_target_and_the_earlier_entry():
     maps, _ = random_case([0], 64, 64, 2)
     maps = [torch.zeros_like(raw) for raw in maps[:1]]
     twins = np.array([[0, 1, 0.5625, 0.5625, 0.25, 0.25]] * 2, np.float32)  # mid-cell
@@ -229,7 +229,7 @@ def test_trap4_tied_costs_go_to_the_earlier_target_and_the_earlier_entry():
     assert head.matches.target[0] == 0
 
 
-def test_trap15_a_target_that_fits_no_anchor_takes_its_nearest():
+def test_a_target_that_fits_no_anchor_takes_its_nearest():
     maps, _ = random_case([0], 64, 64, 2)
     speck = np.array([[0, 1, 0.4, 0.4, 0.02, 0.02]], np.float32)
     assert DetectionLoss(LEVELS, SETTINGS)(maps, speck)[0] == 0
@@ -239,7 +239,7 @@ def test_trap15_a_target_that_fits_no_anchor_takes_its_nearest():
 
 
 @variants
-def test_trap24_any_anchor_count_and_decode_fits_its_targets(settings):
+def test_any_anchor_count_and_decode_fits_its_targets(settings):
     levels = [Level(8, ((9, 9), (14, 20)), 1.05, "exp"), Level(16, ((30, 30),) * 5, 2.0, "squared")]
     maps = [torch.zeros(1, 2 * 7, 8, 8), torch.zeros(1, 5 * 7, 4, 4)]
     maps[0][:, 2::7] = 100  # exp() of this width overflows float32

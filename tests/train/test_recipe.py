@@ -26,7 +26,7 @@ def optimisers(model, preset, per_epoch, epochs, batch=16):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_trap12_trap22_warm_up_starts_at_step_0_and_ends_within_a_short_run(model, preset):
+def test_warm_up_starts_at_step_0_and_ends_within_a_short_run(model, preset):
     short = optimisers(model, preset, 13, 10)
     rates = [short.schedule(step) for step in range(130)]
     assert rates[0] < max(rates) / 10
@@ -132,7 +132,7 @@ def test_a_recipe_file_reads_as_users_save_it(tmp_path):
     ],
     ids=lambda value: value[:20],
 )
-def test_trap11_a_bad_recipe_is_refused_by_name_and_never_executed(tmp_path, text, message):
+def test_a_bad_recipe_is_refused_by_name_and_never_executed(tmp_path, text, message):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(YoloshipError, match=f"(?s)bad.yaml.*{message}"):
         load_recipe(tmp_path / "bad.yaml", {})

@@ -58,7 +58,7 @@ def outcome(result):
     ],
     ids=["muon", "sgd-accumulating", "adamw-scaled"],
 )
-def test_trap13_a_run_stopped_twice_and_resumed_equals_one_run_bit_for_bit(
+def test_a_run_stopped_twice_and_resumed_equals_one_run_bit_for_bit(
     run, darknet_cfg, at_step, tmp_path, options
 ):
     options = {"model": darknet_cfg(), "epochs": 4} | options
@@ -174,7 +174,7 @@ def test_one_bad_step_is_skipped_and_leaves_no_nan_behind(run, darknet_cfg, at_s
     assert all(np.isfinite(row.box_loss) for row in result.history)
 
 
-def test_trap12_gradients_left_at_the_end_of_an_epoch_are_applied(run, darknet_cfg):
+def test_gradients_left_at_the_end_of_an_epoch_are_applied(run, darknet_cfg):
     settings = {"nominal_batch": 8, "warmup_steps": 0, "warmup_epochs": 0}
     result = run(model=darknet_cfg(), set=settings)  # three batches an epoch, two to an update
     assert folder.load_run(result.last.parent)[1].counters.updates == 4

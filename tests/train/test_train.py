@@ -67,7 +67,7 @@ def test_every_preset_trains_every_weight(run, darknet_cfg, preset):
     assert str(trained.manifest.canvas) == "96x64"
 
 
-def test_trap24_a_darknet_network_with_other_anchor_counts_learns(run, darknet_cfg):
+def test_a_darknet_network_with_other_anchor_counts_learns(run, darknet_cfg):
     assert run(model=darknet_cfg(), epochs=40, set={"validate_every": 40}).metrics.ap50 > 0.5
 
 
@@ -79,7 +79,7 @@ def test_auxiliary_heads_train(run):
 
 
 @pytest.mark.parametrize("rule", ["objectness", "product"], ids=["yolov7", "darknet"])
-def test_trap23_one_class_multiplies_the_score_only_where_its_logit_is_trained(
+def test_one_class_multiplies_the_score_only_where_its_logit_is_trained(
     run, darknet_cfg, tmp_path, rule
 ):
     model = darknet_cfg() if rule == "product" else "yolov7-tiny"
@@ -101,14 +101,12 @@ def test_fine_tuning_takes_new_classes_and_freezing_keeps_layers_as_loaded(
         run("third", tmp_path / "second" / "best.safetensors", freeze=99)
 
 
-def test_trap20_layers_without_trained_weights_are_never_frozen(run):
+def test_layers_without_trained_weights_are_never_frozen(run):
     with pytest.raises(YoloshipError, match="would stay random"):
         run(freeze=10)
 
 
-def test_trap20_the_best_checkpoint_follows_ap_and_patience_stops_the_run(
-    run, darknet_cfg, monkeypatch
-):
+def test_the_best_checkpoint_follows_ap_and_patience_stops_the_run(run, darknet_cfg, monkeypatch):
     scores, seen = iter([0.0, 0.0, 0.0, 0.2, 0.5, 0.4, 0.45, 0.9]), []
 
     def scripted(model, *rest):
@@ -124,7 +122,7 @@ def test_trap20_the_best_checkpoint_follows_ap_and_patience_stops_the_run(
     assert len(run(model=darknet_cfg(), epochs=20, resume=True).history) == 7
 
 
-def test_trap15_poor_anchor_coverage_is_reported_and_refitted(run, darknet_cfg, tmp_path, caplog):
+def test_poor_anchor_coverage_is_reported_and_refitted(run, darknet_cfg, tmp_path, caplog):
     caplog.set_level(logging.INFO)
     huge = tmp_path / "anchors.txt"
     huge.write_text("300,300," * 5)
@@ -143,7 +141,7 @@ def test_trap15_poor_anchor_coverage_is_reported_and_refitted(run, darknet_cfg, 
     assert max(side for level in levels for anchor in level.anchors for side in anchor) < 40
 
 
-def test_trap10_an_option_that_cannot_act_is_reported(run, darknet_cfg, caplog):
+def test_an_option_that_cannot_act_is_reported(run, darknet_cfg, caplog):
     run(model=darknet_cfg(), epochs=1, set={"mosaic": 0, "mixup": 0.5})
     assert "mixup blends mosaics" in caplog.text
 

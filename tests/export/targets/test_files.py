@@ -63,7 +63,7 @@ def test_an_edited_config_is_never_replaced(cli, checkpoint, tmp_path):
     config.write_text(config.read_text().replace("gpu-id=0", "gpu-id=1"))
     before = files_in(tmp_path)
 
-    result = cli("export", checkpoint, "--layout", "deepstream", "--size", 96)
+    result = cli("export", checkpoint, "--layout", "deepstream", "--batch", 2)
 
     assert_one_line_error(result, config, "edited")
     assert files_in(tmp_path) == before
@@ -72,7 +72,7 @@ def test_an_edited_config_is_never_replaced(cli, checkpoint, tmp_path):
 def test_a_disk_that_fills_on_the_last_file_leaves_the_earlier_export_whole(
     checkpoint, tmp_path, monkeypatch
 ):
-    export(checkpoint, layout="frigate")
+    path = export(checkpoint, layout="frigate").path
     before, calls = files_in(tmp_path), []
 
     def fsync(descriptor):
@@ -83,7 +83,7 @@ def test_a_disk_that_fills_on_the_last_file_leaves_the_earlier_export_whole(
     monkeypatch.setattr(os, "fsync", fsync)
 
     with pytest.raises(OSError, match="No space"):
-        export(checkpoint, layout="frigate", size=96)
+        export(checkpoint, layout="frigate", size=96, out=path)
     assert files_in(tmp_path) == before
 
 

@@ -36,8 +36,12 @@ def choose_samples(data: PathLike | None, images: PathLike | None = None) -> Sam
     if dataset := _labelled(data, images):
         # The split least likely to have been trained on gates, and the most likely calibrates.
         names = sorted(dataset.split_names, key=lambda name: _SPLIT_ORDER.get(name, 0))
-        labelled = dataset.evaluation_split(names[-1] if len(names) > 1 else None)
-        training = dataset.read(names[0])[0].paths
+        if len(names) > 1 and names[-1] not in ("val", "test"):  # all are trained on, in part
+            trained, labelled = dataset.training_splits()
+            training = trained.paths
+        else:
+            labelled = dataset.evaluation_split(names[-1] if len(names) > 1 else None)
+            training = dataset.read(names[0])[0].paths
     pool = labelled.paths if labelled else image_paths(data, images)
     calibration = spread(sorted(set(training) - set(pool)), CALIBRATION_IMAGES)
     gate = _unused(pool, calibration)
