@@ -25,6 +25,7 @@ main()
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # `auto` then opens each backend
     toy.write_picture(tmp_path / "photo.png")
     return tmp_path
 

@@ -26,7 +26,7 @@ from yoloship.runtime.letterbox import letterbox
 from yoloship.runtime.runner import PLAIN, RunOptions
 
 CPU_BACKENDS = ["onnxruntime", "openvino"]
-HAS_BF16 = "BF16" in openvino_cpu.openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+HAS_BF16 = "BF16" in openvino_cpu._core()[0].get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 needs_bf16 = pytest.mark.skipif(not HAS_BF16, reason="needs a CPU with bf16")
 
 
@@ -261,7 +261,7 @@ def test_parity_fails_a_wrong_result_in_bf16(tmp_path, monkeypatch):
 
 def test_a_cpu_without_bf16_refuses_it(tmp_path, monkeypatch, cli):
     core = SimpleNamespace(get_property=lambda *_: ["FP32", "INT8"])
-    monkeypatch.setattr(openvino_cpu.openvino, "Core", lambda: core)
+    monkeypatch.setattr(openvino_cpu, "_core", lambda: (core, os.getpid()))
 
     toy.assert_one_line_error(cli("bench", write_onnx(tmp_path), "--precision", "bf16"), "no bf16")
 
@@ -282,14 +282,13 @@ def in_a_worker():
     with multiprocessing.get_context("fork").Pool(1) as pool:
         print(*pool.apply_async(work).get(60))
 
-with Detector(sys.argv[1]) as detector:
-    detector(sys.argv[2])
-    in_a_worker()
+in_a_worker()
+work()
 in_a_worker()
 """
     result = toy.run_python(code, write_onnx(tmp_path), toy.write_picture(tmp_path / "a.png"))
 
-    assert result.stdout.splitlines() == ["onnxruntime True", "openvino True"], result.stderr
+    assert result.stdout.splitlines() == ["openvino True", "onnxruntime True"], result.stderr
 
 
 def test_a_remembered_backend_that_no_longer_loads_is_passed_over(tmp_path, monkeypatch, caplog):

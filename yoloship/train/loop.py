@@ -161,9 +161,8 @@ class Loop:
 def _stop_requests() -> Iterator[threading.Event]:
     """Turn the first Ctrl-C or SIGTERM into a flag. A second one acts as it normally would."""
     stop = threading.Event()
-    signals = [signal.SIGINT, signal.SIGTERM] * (
-        threading.current_thread() is threading.main_thread()
-    )
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    signals = [signal.SIGINT, signal.SIGTERM] if on_main_thread else []
     previous = {number: signal.getsignal(number) or signal.SIG_DFL for number in signals}
 
     def request(number: int, _: object) -> None:

@@ -6,9 +6,9 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx
@@ -48,8 +48,12 @@ def _import_without_telemetry() -> Any:
 
 
 openvino = _import_without_telemetry()
-# OpenVINO's threads live as long as any of its objects, and a forked child waits for them for ever.
-_sessions: "WeakKeyDictionary[_Session, int]" = WeakKeyDictionary()  # and the process of each
+
+
+@cache
+def _core() -> tuple[Any, int]:
+    """With the process that made it. It is kept for good: freeing the last one can crash."""
+    return openvino.Core(), os.getpid()
 
 
 def describe() -> str:
@@ -60,17 +64,17 @@ def open_runner(model: OnnxModel, run: RunOptions) -> Runner:
     manifest, bf16 = model.manifest, run.precision == "bf16"
     if choose_gpu(run.device, backend_has_gpu=False):
         raise DeviceError(f"OpenVINO runs on the CPU here, and in bf16 too; not on {run.device}.")
-    if any(owner != os.getpid() for owner in list(_sessions.values())):
+    core, owner = _core()
+    if owner != os.getpid():  # it would wait for ever for threads that the fork left behind
         raise DeviceError(
-            "OpenVINO cannot run in a process that was forked while a detector had it open. "
-            "Close that first, or use the start method 'spawn'."
+            "OpenVINO cannot run in a process that was forked after its parent used it. "
+            "Use the start method 'spawn', or backend onnxruntime."
         )
     check_onnx(model, "fp32" if bf16 else run.precision)
     if manifest.target == "tensorrt":
         raise DeviceError(f"{model.origin}: laid out for TensorRT, which OpenVINO cannot simulate.")
     if not manifest.quantisation and any(node.op_type in QDQ for node in model.proto.graph.node):
         raise DeviceError(f"{model.origin}: quantised by another tool, for ONNX Runtime's kernels.")
-    core = openvino.Core()
     if bf16 and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
         raise DeviceError("This CPU has no bf16 instructions. Use fp32, or export in int8.")
     config: dict[str, Any] = {
@@ -117,7 +121,6 @@ def _compiled(
 class _Session:
     def __init__(self, core: Any, compiled: Any, blob: bytes, config: dict[str, Any]) -> None:
         self._core, self._compiled, self._blob, self._config = core, compiled, blob, config
-        _sessions[self] = os.getpid()
         self._request = compiled.create_infer_request()
         self.inputs: Sequence[str] = [name for port in compiled.inputs for name in port.names]
         self.threads: int = compiled.get_property("INFERENCE_NUM_THREADS")
