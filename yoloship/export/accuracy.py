@@ -16,6 +16,7 @@ from yoloship.data.load import open_dataset
 from yoloship.data.records import Split, spread
 from yoloship.data.scoring import detect_files, evaluation_settings, score
 from yoloship.errors import DataError, ModelError
+from yoloship.export.quantise.gate import MIN_AP
 from yoloship.files import PathLike
 from yoloship.runtime.backends import open_runner
 from yoloship.runtime.runner import Runner
@@ -24,7 +25,6 @@ REPORT_IMAGES, SIZE_IMAGES = 500, 64  # at most
 SIZES = (128, 192, 256, 320, 384, 416, 512, 640, 768, 896, 1024, 1280)
 PATIENCE = 2  # larger sizes that may score less before the search ends
 AS_GOOD = 0.01  # AP, about the noise of so few images; of such sizes the smallest is taken
-MIN_AP = 0.05  # under this, the labels are not of the model's objects
 
 log = logging.getLogger(__name__)
 

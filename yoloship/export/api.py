@@ -15,7 +15,6 @@ from yoloship.data.classes import match_classes
 from yoloship.data.records import Split
 from yoloship.errors import DataError, ImageError, ModelError
 from yoloship.export.accuracy import (
-    MIN_AP,
     REPORT_IMAGES,
     average_precision,
     labelled_split,
@@ -25,6 +24,7 @@ from yoloship.export.commit import Exported, Speed, write_proved
 from yoloship.export.headroom import mark_overflow
 from yoloship.export.onnx.decode import append_decode
 from yoloship.export.onnx.half import convert_to_half
+from yoloship.export.quantise.gate import MIN_AP
 from yoloship.export.quantise.qdq import dequantised
 from yoloship.export.quantise.samples import choose_samples
 from yoloship.export.quantise.search import keep_or_place_anew, quantise_within_limit

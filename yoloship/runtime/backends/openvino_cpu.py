@@ -87,7 +87,7 @@ def open_runner(model: OnnxModel, run: RunOptions) -> Runner:
     # It knows no CPU quota; but given a whole machine, it knows which sockets and cores to leave.
     if (threads := usable_cores(run.threads)) < physical_cores() or run.threads:
         config["INFERENCE_NUM_THREADS"] = threads
-    session = _Session(core, *_compiled(core, model, config, run.cache_key), config)
+    session = _Session(*_compiled(core, model, config, run.cache_key), config)
     return CpuRunner(
         OnnxNetwork(session, replace(manifest, precision="bf16") if bf16 else manifest, NAME)
     )
@@ -119,8 +119,8 @@ def _compiled(
 
 
 class _Session:
-    def __init__(self, core: Any, compiled: Any, blob: bytes, config: dict[str, Any]) -> None:
-        self._core, self._compiled, self._blob, self._config = core, compiled, blob, config
+    def __init__(self, compiled: Any, blob: bytes, config: dict[str, Any]) -> None:
+        self._compiled, self._blob, self._config = compiled, blob, config
         self._request = compiled.create_infer_request()
         self.inputs: Sequence[str] = [name for port in compiled.inputs for name in port.names]
         self.threads: int = compiled.get_property("INFERENCE_NUM_THREADS")
@@ -136,8 +136,8 @@ class _Session:
 
     def split(self, count: int) -> Sequence["_Session"]:
         config = self._config | {"NUM_STREAMS": count, "INFERENCE_NUM_THREADS": self.threads}
-        compiled = self._core.import_model(io.BytesIO(self._blob), "CPU", config)
-        return [_Session(self._core, compiled, self._blob, config) for _ in range(count)]
+        compiled = _core()[0].import_model(io.BytesIO(self._blob), "CPU", config)
+        return [_Session(compiled, self._blob, config) for _ in range(count)]
 
 
 def lay_out_int8(proto: onnx.ModelProto) -> None:
